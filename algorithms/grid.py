@@ -1,0 +1,36 @@
+"""The integer grid that weights are rounded to, and a weight on that grid."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Each run of `block_size` input channels in a column has its own scale and zero point."""
+
+    bits: int
+    block_size: int
+    symmetric: bool
+    scale_type: np.dtype
+
+    @property
+    def top(self) -> int:
+        return 2**self.bits - 1
+
+    def blocks(self, channels: int) -> int:
+        return -(-channels // self.block_size)
+
+    def padded(self, W: np.ndarray) -> np.ndarray:
+        """`W` in fp32, filled with zero rows to whole blocks. Every grid holds zero, so they change no fit."""
+        missing = -len(W) % self.block_size
+        return np.ascontiguousarray(np.pad(W, ((0, missing), (0, 0))) if missing else W, dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A weight as `(codes - zeros) * scales`."""
+
+    codes: np.ndarray  # uint8 [blocks, block_size, N]
+    scales: np.ndarray  # fp32 [blocks, N], each exactly representable in the grid's scale type
+    zeros: np.ndarray  # uint8 [blocks, N]

@@ -1,0 +1,17 @@
+"""Integer codes to bytes."""
+
+import numpy as np
+
+from algorithms import kernels
+
+
+def pack_columns(codes: np.ndarray, bits: int) -> np.ndarray:
+    """`[K, N]` codes as `[N, ceil(K * bits / 8)]` bytes, the earliest code in the lowest bits."""
+    count, n = codes.shape
+    per_word = 32 // bits
+    if count % per_word:
+        codes = np.pad(codes, ((0, -count % per_word), (0, 0)))
+    # Transposing whole words moves a quarter as many items as transposing bytes.
+    words = np.zeros((len(codes) // per_word, n), np.uint32)
+    kernels.pack_words(codes.reshape(-1, per_word, n), bits, words)
+    return np.ascontiguousarray(words.T, dtype="<u4").view(np.uint8)[:, : -(-count * bits // 8)]
