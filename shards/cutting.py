@@ -1,0 +1,142 @@
+"""Cut a graph into shards, by structure alone."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import onnx_ir as ir
+
+from shards import folding
+from shards.extraction import Extractor
+from shards.graph import inputs_of, is_standard, name_of, stored
+from shards.interface import main_output
+from shards.inventory import Inventory, Use
+from shards.spec import Shard, Site
+
+SEQUENCE_MAKERS = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitToSequence")
+UNCUTTABLE = 10**6
+
+
+@dataclass
+class Segment:
+    """The smallest shard: usually one site. It runs from node `start` up to the next segment's."""
+
+    start: int
+    uses: list[Use]
+
+    @property
+    def signature(self) -> tuple[tuple[int, int], ...]:
+        return tuple(use.shape for use in self.uses)
+
+
+class Cutter:
+    """Only values that depend on a weight cross a cut. Masks, positions and tables are recomputed where needed."""
+
+    def __init__(self, model: ir.Model, inventory: Inventory, calibrated: bool) -> None:
+        self._inventory = inventory
+        self._calibrated = calibrated
+        self._extractor = Extractor(model)
+        self._output = name_of(main_output(model.graph))
+        self._position = {node: index for index, node in enumerate(model.graph)}
+        self._lifetimes = self._find_lifetimes(model.graph)
+        self._segments = self._find_segments()
+        self._owner: dict[str, int] = {}
+        for index, segment in enumerate(self._segments):
+            for use in segment.uses:
+                self._owner.setdefault(name_of(use.matrix), index)
+
+    def layers(self) -> list[range]:
+        """Runs of segments. A layer starts wherever the first pattern of weight shapes that repeats comes round."""
+        segments = self._segments
+        counts = Counter(segment.signature for segment in segments)
+        opening = next((segment.signature for segment in segments if counts[segment.signature] > 1), None)
+        starts = {0, len(segments)}
+        for index, segment in enumerate(segments):
+            if segment.signature == opening or self._inventory.head in segment.uses:
+                starts.add(index)
+            if all(use.activation is None for use in segment.uses):
+                starts.add(index + 1)
+        return [range(start, stop) for start, stop in pairwise(sorted(starts))]
+
+    def shard(self, span: range) -> Shard:
+        inventory = self._inventory
+        uses = [use for index in span for use in self._segments[index].uses if use.matrix.name in inventory.weights]
+        sites = self._sites([use for use in uses if use.matrix.name not in inventory.data_free])
+        calibrated = {weight.name for site in sites for weight in site.weights}
+        names = dict.fromkeys(name_of(use.matrix) for use in uses)
+        plain = [inventory.weights[name] for name in names if name not in calibrated and self._owner[name] in span]
+        takes, gives = self._crossing(span.start), self._crossing(span.stop)
+        program = self._extractor.extract(takes, gives + tuple(site.activation for site in sites))
+        return Shard(takes, gives, program, tuple(sites), tuple(plain))
+
+    def _sites(self, uses: list[Use]) -> list[Site]:
+        if not self._calibrated:
+            return []
+        use_counts = Counter(use.matrix for use in uses)
+        sites = []
+        for activation, group in _by_activation(uses).items():
+            assert activation is not None
+            weights = tuple(self._inventory.weights[name] for name in dict.fromkeys(name_of(u.matrix) for u in group))
+            channels = weights[0].k
+            vectors, producer = {}, None
+            if folding.only_feeds(activation, [use.node for use in group]):
+                vectors = folding.vector_inputs(activation, channels)
+                weight_behind = {
+                    use.node.outputs[0]: name_of(use.matrix)
+                    for use in uses
+                    if is_standard(use.node, "MatMul") and use_counts[use.matrix] == 1 and use.shape[1] == channels
+                }
+                producer = None if vectors else folding.producing_weight(activation, weight_behind)
+            sites.append(Site(name_of(activation), weights, tuple(map(stored, vectors.values())), producer))
+        return sites
+
+    def _crossing(self, segment: int) -> tuple[str, ...]:
+        if segment == len(self._segments):
+            return (self._output,)
+        cut = self._segments[segment].start
+        return tuple(name_of(value) for value, (born, last) in self._lifetimes.items() if born < cut <= last)
+
+    def _find_lifetimes(self, graph: ir.Graph) -> dict[ir.Value, tuple[int, int]]:
+        """For each value that depends on a weight, the positions of its producer and of its last reader."""
+        weighted = {use.node for use in self._inventory.uses}
+        lifetimes: dict[ir.Value, tuple[int, int]] = {}
+        for node, position in self._position.items():
+            read = [value for value in inputs_of(node) if value in lifetimes]
+            lifetimes.update((value, (lifetimes[value][0], position)) for value in read)
+            if read or node in weighted:
+                lifetimes.update((value, (position, position)) for value in node.outputs)
+        if (output := main_output(graph)) in lifetimes:
+            lifetimes[output] = (lifetimes[output][0], len(graph))
+        return lifetimes
+
+    def _find_segments(self) -> list[Segment]:
+        changes = np.zeros(len(self._position) + 2, np.int64)
+        for value, (born, last) in self._lifetimes.items():
+            producer = value.producer()
+            cost = UNCUTTABLE if producer and producer.op_type in SEQUENCE_MAKERS else 1
+            changes[born + 1] += cost
+            changes[last + 1] -= cost
+        live = changes.cumsum()
+
+        segments: list[Segment] = []
+        reached = -1
+        for group in _by_activation(self._inventory.uses).values():
+            first = self._position[group[0].node]
+            # The gate compares final hidden states, so the head is cut right at its input and ends the model.
+            earliest = first if self._inventory.head in group else reached + 1
+            open_ended = bool(segments) and self._inventory.head in segments[-1].uses
+            if not segments:
+                segments.append(Segment(0, []))
+            elif first > reached and not open_ended and live[earliest : first + 1].min() < UNCUTTABLE:
+                segments.append(Segment(earliest + int(live[earliest : first + 1].argmin()), []))
+            segments[-1].uses += group
+            reached = max(reached, self._position[group[-1].node])
+        return segments
+
+
+def _by_activation(uses: list[Use]) -> dict[ir.Value | None, list[Use]]:
+    groups = defaultdict(list)
+    for use in uses:
+        groups[use.activation].append(use)
+    return groups

@@ -1,0 +1,106 @@
+"""Load a graph without its weights, and walk it."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx_ir.passes import common as passes
+
+from shards.errors import InputError
+from shards.tensors import Stored
+
+# Before this version every initializer had to be a graph input too.
+OLDEST_IR_VERSION = 4
+SHAPE_READERS = ("Shape", "Size")
+
+
+def load(content: bytes, label: str) -> ir.Model:
+    """The model in one form: sorted, functions inlined, and every constant an initializer of the main graph."""
+    try:
+        model = ir.from_proto(onnx.ModelProto.FromString(content))
+        if not len(model.graph) or not model.graph.outputs:
+            raise ValueError("it holds no graph")
+        if model.functions:
+            passes.InlinePass()(model)
+        passes.LiftConstantsToInitializersPass(size_limit=0)(model)
+        passes.LiftSubgraphInitializersToMainGraphPass()(model)
+        model.graph.sort()
+    except (DecodeError, ValueError, ir.serde.SerdeError, ir.passes.PassError) as error:
+        pointer = content.startswith(b"version https://git-lfs")
+        cause = "it is a Git LFS pointer; run `git lfs pull`" if pointer else str(error.__cause__ or error)
+        raise InputError(f"{label} is not an ONNX model ({cause}). Pass a complete .onnx file.") from None
+    model.ir_version = max(model.ir_version, OLDEST_IR_VERSION)
+    return model
+
+
+def name_of(value: ir.Value) -> str:
+    return value.name or ""
+
+
+def stored(value: ir.Value) -> Stored:
+    tensor = value.const_value
+    assert tensor is not None
+    return reference_to(tensor, name_of(value))
+
+
+def reference_to(tensor: ir.TensorProtocol, name: str) -> Stored:
+    described = (name, tensor.dtype.numpy(), tuple(tensor.shape.numpy()), tensor.nbytes)
+    if isinstance(tensor, ir.ExternalTensor):
+        return Stored(*described, location=str(tensor.location), offset=tensor.offset or 0)
+    return Stored(*described, inline=tensor.tobytes())
+
+
+def external_attributes(model: ir.Model) -> list[tuple[ir.Node, str, Stored]]:
+    """Tensor attributes, such as ConstantOfShape's value, that an exporter moved to a data file."""
+    return [
+        (node, name, reference_to(attribute.value, attribute.value.name or name))
+        for node in model.graph.all_nodes()
+        for name, attribute in node.attributes.items()
+        if isinstance(attribute.value, ir.ExternalTensor)
+    ]
+
+
+def external_initializers(model: ir.Model) -> list[Stored]:
+    return [stored(v) for v in model.graph.initializers.values() if isinstance(v.const_value, ir.ExternalTensor)]
+
+
+def inline_tensor(tensor: Stored, content: bytes) -> onnx.TensorProto:
+    data_type = ir.DataType.from_numpy(tensor.dtype)
+    return onnx.TensorProto(name=tensor.name, data_type=int(data_type), dims=tensor.shape, raw_data=content)
+
+
+def external_tensor(tensor: Stored, location: str, offset: int = 0) -> ir.ExternalTensor:
+    data_type = ir.DataType.from_numpy(tensor.dtype)
+    return ir.ExternalTensor(location, offset, tensor.nbytes, data_type, shape=ir.Shape(tensor.shape), name=tensor.name)
+
+
+def inputs_of(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, with the outer values that its subgraphs capture."""
+    yield from (value for value in node.inputs if value is not None)
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            for inner in attribute.as_graph().all_nodes():
+                yield from (value for value in inner.inputs if value is not None and value.graph is node.graph)
+
+
+def ancestry(values: Iterable[ir.Value], stops: Callable[[ir.Value], bool]) -> set[ir.Value]:
+    """`values` and all that they are computed from, looking no further back than a value that `stops`."""
+    seen = set(values)
+    pending = list(seen)
+    while pending:
+        value = pending.pop()
+        producer = value.producer()
+        if producer is not None and not stops(value):
+            fresh = set(inputs_of(producer)) - seen
+            seen |= fresh
+            pending += fresh
+    return seen
+
+
+def is_standard(node: ir.Node, *op_types: str) -> bool:
+    return node.domain == "" and node.op_type in op_types
+
+
+def swaps_axes(node: ir.Node) -> bool:
+    return is_standard(node, "Transpose") and tuple(node.attributes.get_ints("perm") or (1, 0)) == (1, 0)

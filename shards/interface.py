@@ -1,0 +1,97 @@
+"""Recognise a graph's inputs and outputs. Their names are an interface that runtimes rely on, unlike node names."""
+
+import onnx_ir as ir
+
+from shards.decoder import Decoder, Input, Role
+from shards.errors import InputError
+from shards.graph import name_of
+
+ROLE_WORDS: dict[str, Role] = {"mask": "mask", "position": "positions", "token_type": "zeros"}
+ROTARY_TABLE_INPUT = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
+
+
+def token_input(graph: ir.Graph) -> ir.Value | None:
+    integers = [value for value in _free_inputs(graph) if value.dtype and value.dtype.is_integer()]
+    unclaimed = [value for value in integers if _named_role(value) is None]
+    named = [value for value in unclaimed if value.name == "input_ids"]
+    return next(iter(named or unclaimed), None)
+
+
+def main_output(graph: ir.Graph) -> ir.Value:
+    named = [value for value in graph.outputs if value.name == "logits"]
+    return (named or [value for value in graph.outputs if _rank(value) != 4] or graph.outputs)[0]
+
+
+def read_decoder(graph: ir.Graph, head_size: int | None, context_length: int | None) -> Decoder:
+    """`head_size` and `context_length` are from the model's config, where it has one."""
+    tokens = token_input(graph)
+    if tokens is None:
+        raise _cannot_feed("The model takes no token ids")
+    caches = [value for value in _free_inputs(graph) if _rank(value) == 4 and _named_role(value) is None]
+    presents = _presents(graph, caches)
+    inputs = []
+    for value in _free_inputs(graph):
+        role = "tokens" if value is tokens else _named_role(value)
+        if value.dtype is not None and value in caches:
+            shape = _empty_cache_shape(value, head_size)
+            inputs.append(Input(name_of(value), "cache", value.dtype.numpy(), shape, presents.get(value)))
+        elif value.dtype is not None and role is not None and _rank(value) in (2, None):
+            inputs.append(Input(name_of(value), role, value.dtype.numpy()))
+        else:
+            raise _cannot_feed(f"The model's input {value.name!r} {value.shape} cannot be derived from token ids")
+    batch, length = tokens.shape or (None, None)
+    if isinstance(batch, int) and batch != 1:
+        raise _cannot_feed(f"The model only takes batches of exactly {batch} rows")
+    limits = [limit for limit in (context_length, *_rotary_lengths(graph)) if limit]
+    fixed_length = length if isinstance(length, int) else None
+    return Decoder(tuple(inputs), name_of(main_output(graph)), min(limits, default=None), fixed_length)
+
+
+def _cannot_feed(cause: str) -> InputError:
+    return InputError(f"{cause}, so it cannot be calibrated or validated. Use --method rtn --no-validate.")
+
+
+def _free_inputs(graph: ir.Graph) -> list[ir.Value]:
+    return [value for value in graph.inputs if not value.is_initializer()]
+
+
+def _rank(value: ir.Value) -> int | None:
+    return None if value.shape is None else len(value.shape)
+
+
+def _named_role(value: ir.Value) -> Role | None:
+    return next((role for word, role in ROLE_WORDS.items() if word in name_of(value).lower()), None)
+
+
+def _presents(graph: ir.Graph, caches: list[ir.Value]) -> dict[ir.Value, str]:
+    """Pair caches with outputs by the usual names or, failing that, by order."""
+    outputs = [name_of(value) for value in graph.outputs if value is not main_output(graph)]
+    usual = [name_of(value).replace("past_key_values", "present").replace("past", "present") for value in caches]
+    names = usual if set(usual) <= set(outputs) else outputs
+    return dict(zip(caches, names, strict=True)) if len(names) == len(caches) else {}
+
+
+def _empty_cache_shape(cache: ir.Value, head_size: int | None) -> tuple[int, ...]:
+    assert cache.shape is not None
+    _, heads, length, size = cache.shape
+    known_size = size if isinstance(size, int) else _attention_head_size(cache) or head_size
+    if not isinstance(heads, int) or not known_size or (isinstance(length, int) and length):
+        raise _cannot_feed(f"No empty cache fits the model's input {cache.name!r} {cache.shape}")
+    return (1, heads, 0, known_size)
+
+
+def _attention_head_size(cache: ir.Value) -> int | None:
+    for node in cache.consumers():
+        heads, shape = node.attributes.get_int("num_heads"), node.outputs[0].shape
+        if heads and shape and isinstance(width := shape[-1], int):
+            return width // heads
+    return None
+
+
+def _rotary_lengths(graph: ir.Graph) -> list[int]:
+    tables = [
+        node.inputs[index]
+        for node in graph
+        if node.domain == "com.microsoft" and (index := ROTARY_TABLE_INPUT.get(node.op_type)) and index < len(node.inputs)
+    ]
+    return [table.const_value.shape.numpy()[0] for table in tables if table and table.const_value is not None]

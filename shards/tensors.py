@@ -1,0 +1,55 @@
+"""References to tensors, and reading them by byte range."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+# Shape inference cannot see into external data, so tensors up to this size are kept in the graph.
+INLINE_LIMIT = 1024
+
+
+class Files(Protocol):
+    def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
+        """Exactly `length` bytes of a file, as uint8."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor's bytes are: in a data file, or (from a model with inline weights) right here."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    nbytes: int
+    location: str = ""
+    offset: int = 0
+    inline: bytes | None = field(default=None, repr=False)
+
+
+class Reader:
+    """Reads tensors, and fetches none twice that it was asked to hold."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._held: dict[str, np.ndarray] = {}
+
+    def hold(self, tensors: Iterable[Stored]) -> None:
+        for tensor in tensors:
+            self._held[tensor.name] = self.raw(tensor)
+
+    def raw(self, tensor: Stored, start: int = 0, stop: int | None = None) -> np.ndarray:
+        stop = tensor.nbytes if stop is None else stop
+        if tensor.name in self._held:
+            return self._held[tensor.name][start:stop]
+        if tensor.inline is not None or start == stop:
+            return np.frombuffer(tensor.inline or b"", np.uint8)[start:stop]
+        return self._files.read_range(tensor.location, tensor.offset + start, stop - start)
+
+    def array(self, tensor: Stored) -> np.ndarray:
+        return self.raw(tensor).view(tensor.dtype).reshape(tensor.shape)
+
+    def rows(self, matrix: Stored, rows: slice) -> np.ndarray:
+        stride = matrix.nbytes // matrix.shape[0]
+        return self.raw(matrix, rows.start * stride, rows.stop * stride).view(matrix.dtype).reshape(-1, matrix.shape[1])
