@@ -61,14 +61,16 @@ class Cutter:
 
     def shard(self, span: range) -> Shard:
         inventory = self._inventory
-        uses = [use for index in span for use in self._segments[index].uses if use.matrix.name in inventory.weights]
+        every_use = [use for index in span for use in self._segments[index].uses]
+        uses = [use for use in every_use if use.matrix.name in inventory.weights]
         sites = self._sites([use for use in uses if use.matrix.name not in inventory.data_free])
         calibrated = {weight.name for site in sites for weight in site.weights}
         names = dict.fromkeys(name_of(use.matrix) for use in uses)
         plain = [inventory.weights[name] for name in names if name not in calibrated and self._owner[name] in span]
         takes, gives = self._crossing(span.start), self._crossing(span.stop)
         program = self._extractor.extract(takes, gives + tuple(site.activation for site in sites))
-        return Shard(takes, gives, program, tuple(sites), tuple(plain))
+        products = tuple(use.shape for use in every_use if use.activation is not None)
+        return Shard(takes, gives, program, tuple(sites), tuple(plain), products)
 
     def _sites(self, uses: list[Use]) -> list[Site]:
         if not self._calibrated:

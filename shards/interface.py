@@ -92,6 +92,8 @@ def _rotary_lengths(graph: ir.Graph) -> list[int]:
     tables = [
         node.inputs[index]
         for node in graph
-        if node.domain == "com.microsoft" and (index := ROTARY_TABLE_INPUT.get(node.op_type)) and index < len(node.inputs)
+        if node.domain == "com.microsoft"
+        and (index := ROTARY_TABLE_INPUT.get(node.op_type))
+        and index < len(node.inputs)
     ]
     return [table.const_value.shape.numpy()[0] for table in tables if table and table.const_value is not None]

@@ -136,7 +136,9 @@ def _readings(constant: ir.Value, tensor: ir.TensorProtocol, tokens: ir.Value | 
 
 def _is_product(node: ir.Node) -> bool:
     attributes = node.attributes
-    plain = not attributes.get_int("transA") and attributes.get_float("alpha", 1) == attributes.get_float("beta", 1) == 1
+    plain = (
+        not attributes.get_int("transA") and attributes.get_float("alpha", 1) == attributes.get_float("beta", 1) == 1
+    )
     left = node.inputs[0]
     return is_standard(node, "MatMul", "Gemm") and plain and left is not None and not left.is_initializer()
 

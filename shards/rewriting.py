@@ -55,7 +55,9 @@ class _Rewriter:
             positions = folding.vector_inputs(activation, site.k)
             for index, (position, vector) in enumerate(zip(positions, site.vectors, strict=True)):
                 old = producer.inputs[position]
-                new = self._solved(f"{vector.name}.equalized", f"vector{index}", site.activation, vector.dtype, vector.shape)
+                new = self._solved(
+                    f"{vector.name}.equalized", f"vector{index}", site.activation, vector.dtype, vector.shape
+                )
                 producer.replace_input_with(position, new)
                 self._drop_if_unread(old)
 
@@ -66,7 +68,11 @@ class _Rewriter:
             layout["codes"] = (dtype, (n, blocks * block_bytes))
         parts = [self._solved(f"{weight.name}.{part}", part, weight.name, *spec) for part, spec in layout.items()]
         for use in uses:
-            result = self._look_up(weight, use.node, parts) if use.activation is None else self._multiply(weight, use.node, parts)
+            result = (
+                self._look_up(weight, use.node, parts)
+                if use.activation is None
+                else self._multiply(weight, use.node, parts)
+            )
             old, matrix = use.node.outputs[0], use.node.inputs[0 if use.activation is None else 1]
             # Cuts are named by values, so the result keeps its name.
             result.name, result.type, result.shape = old.name, old.type, old.shape
@@ -107,7 +113,9 @@ class _Rewriter:
     ) -> ir.Value:
         name = self._unique(stem)
         output = ir.Value(name=name)
-        self._graph.insert_before(before, ir.node(op_type, inputs, attributes, domain=domain, outputs=[output], name=name))
+        self._graph.insert_before(
+            before, ir.node(op_type, inputs, attributes, domain=domain, outputs=[output], name=name)
+        )
         return output
 
     def _solved(self, stem: str, part: str, owner: str, dtype: np.dtype, shape: tuple[int, ...]) -> ir.Value:

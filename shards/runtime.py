@@ -1,7 +1,8 @@
 """Run programs in ONNX Runtime."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import onnx
@@ -22,6 +23,7 @@ class Runner:
 
     def __init__(self, program: Program, decoder: Decoder, reader: Reader, threads: int, packed: bool = False) -> None:
         """Quantized kernels need their weights `packed`. For float ones that copy costs more time than it saves."""
+        self.inputs = program.inputs
         self._program = program
         self._decoder = decoder
         self._reader = reader
@@ -32,10 +34,10 @@ class Runner:
         reader.hold(program.tensors)
 
     def run(self, ids: np.ndarray, carried: Mapping[str, np.ndarray], wanted: Sequence[str]) -> Values:
-        values = {**carried, **self._decoder.feeds(ids, self._program.inputs)}
+        values = {**carried, **self._decoder.feeds(ids, self.inputs)}
         missing = [name for name in dict.fromkeys(wanted) if name not in values]
         if missing:
-            feeds = {name: values[name] for name in self._program.inputs}
+            feeds = {name: values[name] for name in self.inputs}
             with explained():
                 self._session = self._session or self._open(feeds)
                 values.update(zip(missing, self._session.run(missing, feeds), strict=True))
@@ -63,6 +65,15 @@ class Runner:
             contents = list(self._buffers.values())
             options.add_external_initializers_from_files_in_memory(list(self._buffers), contents, [*map(len, contents)])
         return ort.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def matrix_product(size: int) -> Callable[[], object]:
+    """One square product in the runtime, on one thread, to measure its speed with."""
+    declared = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [size, size]) for name in "xy"]
+    graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", ["x", "x"], ["y"])], "", declared[:1], declared[1:])
+    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
+    session = ort.InferenceSession(model.SerializeToString(), session_options(1), providers=["CPUExecutionProvider"])
+    return partial(session.run, None, {"x": np.ones((size, size), np.float32)})
 
 
 def session_options(threads: int) -> ort.SessionOptions:

@@ -8,7 +8,7 @@ from algorithms import gptq, rtn
 from algorithms.equalize import channel_gains
 from algorithms.gram import Gram
 from algorithms.tiles import for_each, tiles
-from shards import nbits
+from shards import packing
 from shards.errors import InputError
 from shards.spec import Shard, Site, Weight, result_key
 from shards.tensors import Reader
@@ -47,8 +47,8 @@ def _solve_site(
         W = _matrix(weight, reader)
         if weight.name in column_gains:
             W = W / column_gains[weight.name]
-        parts = nbits.allocate(weight)
-        nbits.pack_into(parts, solver.quantize(W) if solver else rtn.quantize(W, grid), grid.bits)
+        parts = packing.allocate(weight)
+        packing.pack_into(parts, solver.quantize(W) if solver else rtn.quantize(W, grid), grid.bits)
         yield from _keyed(weight, parts)
     vectors = [np.ones(site.k, grid.scale_type)] if site.needs_mul else [reader.array(v) for v in site.vectors]
     for index, vector in enumerate(vectors):
@@ -64,14 +64,14 @@ def _gains(site: Site, gram: Gram, reader: Reader) -> np.ndarray:
 
 def _round(weight: Weight, reader: Reader, threads: int) -> dict[str, np.ndarray]:
     """Round a band of stored rows at a time, so that even a token table is never in memory whole."""
-    grid, parts = weight.grid, nbits.allocate(weight)
+    grid, parts = weight.grid, packing.allocate(weight)
 
     def round_band(rows: slice) -> None:
         band = _finite(weight, reader.rows(weight.tensor, rows))
         if weight.transposed:
-            nbits.pack_into(parts, rtn.quantize(band.T, grid), grid.bits, first_column=rows.start)
+            packing.pack_into(parts, rtn.quantize(band.T, grid), grid.bits, first_column=rows.start)
         else:
-            nbits.pack_into(parts, rtn.quantize(band, grid), grid.bits, first_block=rows.start // grid.block_size)
+            packing.pack_into(parts, rtn.quantize(band, grid), grid.bits, first_block=rows.start // grid.block_size)
 
     stored_rows, width = weight.tensor.shape
     whole_bytes = grid.block_size * 8 // grid.bits  # rows whose zero points fill one byte

@@ -68,6 +68,7 @@ class Shard:
     program: Program
     sites: tuple[Site, ...]
     plain: tuple[Weight, ...]  # rounded without data
+    products: tuple[tuple[int, int], ...]  # K and N of every product with a weight, quantized or not
 
     @property
     def weights(self) -> list[Weight]:

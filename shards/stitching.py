@@ -1,34 +1,48 @@
-"""Stream tensors into aligned data files, and write the graph last."""
+"""Stream tensors into aligned data files, and point the graph at them."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import BinaryIO, Protocol
 
 import onnx_ir as ir
 import xxhash
 
 from algorithms.tiles import tiles
+from shards.errors import DamagedError
 from shards.graph import external_tensor, inline_tensor, name_of, stored
+from shards.readahead import ahead
 from shards.tensors import INLINE_LIMIT, Reader, Stored
 
-GRAPH_FILE = "model.onnx"
-DATA_FILES = "model.onnx.*.data"
 PAGE = 4096
 FILE_CAP = 2_000_000_000  # a larger tensor gets a file to itself
 CHUNK = 8 * 2**20
 
 
-class Destination(Protocol):
-    def create(self, name: str) -> AbstractContextManager[BinaryIO]: ...
+@dataclass(frozen=True)
+class Piece:
+    """A tensor and its offset in an output file. It comes from the solutions if it has a digest, else the source."""
 
-    def rename(self, name: str, new_name: str) -> None: ...
+    tensor: Stored
+    offset: int
 
 
 @dataclass(frozen=True)
-class Written:
-    bytes: int
-    xxh128: str
+class Origins:
+    source: Reader
+    solutions: Reader
+
+    def chunks(self, tensor: Stored) -> Iterator[memoryview]:
+        reader = self.solutions if tensor.digest else self.source
+        parts = tiles(tensor.nbytes, CHUNK)
+
+        def fetch(part: slice) -> memoryview:
+            return reader.raw(tensor, part.start, part.stop).data
+
+        digest = xxhash.xxh3_64()
+        for chunk in ahead(fetch, parts) if len(parts) > 1 else map(fetch, parts):
+            digest.update(chunk)
+            yield chunk
+        if tensor.digest not in (None, digest.hexdigest()):
+            raise DamagedError(tensor.location)
 
 
 def stitched_size(model: ir.Model) -> int:
@@ -38,41 +52,39 @@ def stitched_size(model: ir.Model) -> int:
     return sum(size if size <= INLINE_LIMIT else _aligned(size) for size in sizes) + 2 * nodes
 
 
-def stitch(
-    model: ir.Model,
-    solved: Mapping[str, Stored],
-    source: Reader,
-    solutions: Reader,
-    destination: Destination,
-    file_cap: int = FILE_CAP,
-) -> dict[str, Written]:
-    """Write the rewritten `model`, taking the initializers named in `solved` from `solutions`.
-
-    Data files are named after their content, so a new model never overwrites the data of the one it replaces.
-    """
-    large = []
+def lay_out(model: ir.Model, solved: Mapping[str, Stored], origins: Origins) -> list[list[Piece]]:
+    """Put the small tensors into `model`, and divide the others among files. `solved` has the new initializers."""
+    files: list[list[Piece]] = []
+    end = 0
     for value, tensor in _tensors(model).items():
-        if (place := solved.get(name_of(value))) is not None:
-            origin = Stored(name_of(value), tensor.dtype.numpy(), tuple(tensor.shape.numpy()), tensor.nbytes)
-            origin, reader = replace(origin, location=place.location, offset=place.offset), solutions
+        if (place := solved.get(name_of(value))) is None:
+            origin = stored(value)
         else:
-            origin, reader = stored(value), source
-        if origin.nbytes > INLINE_LIMIT:
-            large.append((value, origin, reader))
-        else:
-            value.const_value = ir.serde.deserialize_tensor(inline_tensor(origin, reader.raw(origin).tobytes()))
-
-    files = {}
-    for offsets in _lay_out([origin.nbytes for _, origin, _ in large], file_cap):
-        members = [(*large[index], offset) for index, offset in offsets.items()]
-        written = _write(destination, "unnamed.data", _chunks(members))
-        name = DATA_FILES.replace("*", written.xxh128[:12])
-        destination.rename("unnamed.data", name)
-        files[name] = written
-        for value, origin, _, offset in members:
-            value.const_value = external_tensor(origin, name, offset)
-    files[GRAPH_FILE] = _write(destination, GRAPH_FILE, [ir.to_proto(model).SerializeToString()])
+            origin = replace(place, name=name_of(value), dtype=tensor.dtype.numpy(), shape=tuple(tensor.shape.numpy()))
+        if origin.nbytes <= INLINE_LIMIT:
+            value.const_value = ir.serde.deserialize_tensor(inline_tensor(origin, b"".join(origins.chunks(origin))))
+            continue
+        if not files or _aligned(end) + origin.nbytes > FILE_CAP:
+            files.append([])
+            end = 0
+        files[-1].append(Piece(origin, _aligned(end)))
+        end = _aligned(end) + origin.nbytes
     return files
+
+
+def file_content(pieces: Sequence[Piece], origins: Origins) -> Iterator[bytes | memoryview]:
+    end = 0
+    for piece in pieces:
+        yield bytes(piece.offset - end)
+        yield from origins.chunks(piece.tensor)
+        end = piece.offset + piece.tensor.nbytes
+
+
+def graph_content(model: ir.Model, files: Sequence[tuple[str, Sequence[Piece]]]) -> bytes:
+    for name, pieces in files:
+        for piece in pieces:
+            model.graph.initializers[piece.tensor.name].const_value = external_tensor(piece.tensor, name, piece.offset)
+    return ir.to_proto(model).SerializeToString()
 
 
 def _tensors(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
@@ -84,35 +96,3 @@ def _tensors(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
 
 def _aligned(offset: int) -> int:
     return -(-offset // PAGE) * PAGE
-
-
-def _lay_out(sizes: list[int], file_cap: int) -> list[dict[int, int]]:
-    """For each file, the offset of each tensor in it, by the tensor's index."""
-    files: list[dict[int, int]] = []
-    end = 0
-    for index, size in enumerate(sizes):
-        if not files or _aligned(end) + size > file_cap:
-            files.append({})
-            end = 0
-        files[-1][index] = _aligned(end)
-        end = _aligned(end) + size
-    return files
-
-
-def _chunks(members: list[tuple[ir.Value, Stored, Reader, int]]) -> Iterator[bytes | memoryview]:
-    end = 0
-    for _, tensor, reader, offset in members:
-        yield bytes(offset - end)
-        for part in tiles(tensor.nbytes, CHUNK):
-            yield reader.raw(tensor, part.start, part.stop).data
-        end = offset + tensor.nbytes
-
-
-def _write(destination: Destination, name: str, chunks: Iterable[bytes | memoryview]) -> Written:
-    digest, size = xxhash.xxh3_128(), 0
-    with destination.create(name) as file:
-        for chunk in chunks:
-            file.write(chunk)
-            digest.update(chunk)
-            size += len(chunk)
-    return Written(size, digest.hexdigest())

@@ -26,6 +26,7 @@ class Stored:
     location: str = ""
     offset: int = 0
     inline: bytes | None = field(default=None, repr=False)
+    digest: str | None = None  # of a solved tensor
 
 
 class Reader:

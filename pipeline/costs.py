@@ -1,0 +1,92 @@
+"""Estimate memory and time from shapes alone. The constants were fitted to runs of `benchmarks/estimates.py`."""
+
+from dataclasses import dataclass
+
+from pipeline.fleet import Cost
+from pipeline.store import BATCH_TOKENS
+from shards import nbits
+from shards.spec import Shard
+
+PROCESS_BYTES = 270 * 2**20  # Python and the libraries
+BAND_BYTES = 48 * 2**20
+GPTQ_SECONDS_PER_WEIGHT = 14e-9
+RTN_SECONDS_PER_WEIGHT = 2e-9
+SECONDS_PER_BYTE = 0.5e-9  # to read or write
+SECONDS_PER_LOGIT = 4e-9
+SECONDS_PER_ACTIVATION = 1.5e-9  # norms, gates and attention, for each value that a product puts out
+LOGIT_TOKENS = 128
+HEAD_WIDTH = 64  # attention keeps a square of scores for each head
+
+
+@dataclass(frozen=True)
+class Workload:
+    calibration_tokens: int
+    gate_tokens: int
+    row_length: int
+
+    @property
+    def batch_tokens(self) -> int:
+        return max(BATCH_TOKENS, self.row_length)
+
+
+def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> Cost:
+    """For a task that runs `tokens_run` through the shard, and may solve it."""
+    held = sum(tensor.nbytes for tensor in shard.program.tensors) if tokens_run else 0
+    sites, plain = (shard.sites, shard.plain) if solves else ((), ())
+    grams = sum(4 * site.k**2 for site in sites)
+    running = _running_bytes(shard, load) if tokens_run else 0
+    solving = [4 * site.k**2 + max(8 * w.k * min(w.n, 2048) + 2 * w.k * w.n for w in site.weights) for site in sites]
+    rounding = [nbits.size(weight) + BAND_BYTES for weight in plain]
+
+    flops: float = tokens_run * _forward_flops(shard, load)
+    flops += sum(site.k**2 * (load.calibration_tokens + site.k / 3 + sum(w.n for w in site.weights)) for site in sites)
+    loops = GPTQ_SECONDS_PER_WEIGHT * sum(w.k * w.n for site in sites for w in site.weights)
+    loops += RTN_SECONDS_PER_WEIGHT * sum(w.k * w.n for w in plain)
+    loops += SECONDS_PER_ACTIVATION * tokens_run * sum(n for _, n in shard.products)
+    moved = held + 2 * tokens_run * carried_bytes(shard)
+    memory = PROCESS_BYTES + held + grams + max([running, *solving, *rounding])
+    return Cost(memory, flops, loops, SECONDS_PER_BYTE * moved)
+
+
+def quantized_run_cost(shard: Shard, load: Workload) -> Cost:
+    """For the gate's pass through a stitched shard, whose weights the runtime packs into a second copy."""
+    held = 2 * sum(tensor.nbytes for tensor in shard.program.tensors)
+    loops = SECONDS_PER_ACTIVATION * load.gate_tokens * sum(n for _, n in shard.products)
+    flops = load.gate_tokens * _forward_flops(shard, load)
+    return Cost(PROCESS_BYTES + held + _running_bytes(shard, load), flops, loops, SECONDS_PER_BYTE * held)
+
+
+def comparison_cost(head: Shard, load: Workload) -> Cost:
+    """Both heads at once; the quantized one, with its packed copy, is at most as large as the float one."""
+    held = 2 * sum(tensor.nbytes for tensor in head.program.tensors)
+    vocabulary = max((n for _, n in head.products), default=0)
+    memory = PROCESS_BYTES + held + 4 * 4 * LOGIT_TOKENS * vocabulary
+    flops = 2 * load.gate_tokens * sum(2 * k * n for k, n in head.products)
+    return Cost(memory, flops, 0, SECONDS_PER_LOGIT * load.gate_tokens * vocabulary + SECONDS_PER_BYTE * held)
+
+
+def copy_cost(size: int) -> Cost:
+    return Cost(PROCESS_BYTES + BAND_BYTES, seconds=2 * SECONDS_PER_BYTE * size)
+
+
+def whole_model_cost(size: int) -> Cost:
+    return Cost(PROCESS_BYTES + 2 * size, seconds=3 * SECONDS_PER_BYTE * size)
+
+
+def carried_bytes(shard: Shard) -> int:
+    """For each token, about what crosses a cut: graphs seldom record their activations' shapes."""
+    widths = [min(shape) for shape in shard.products] or [weight.k for weight in shard.plain]
+    return 4 * max(widths, default=0) * len(shard.gives)
+
+
+def _forward_flops(shard: Shard, load: Workload) -> int:
+    attention = 4 * load.row_length * min(map(min, shard.products)) if len(shard.products) > 1 else 0
+    return sum(2 * k * n for k, n in shard.products) + attention
+
+
+def _running_bytes(shard: Shard, load: Workload) -> int:
+    heads = min(map(min, shard.products), default=0) // HEAD_WIDTH
+    activations = sum(k + n for k, n in shard.products)
+    return 4 * load.batch_tokens * (activations + heads * load.row_length) + 4 * load.batch_tokens * carried_bytes(
+        shard
+    )

@@ -1,0 +1,99 @@
+"""The output folder: what may be written there, and in what order.
+
+There is no lock to go stale. Data files never change under one name, the graph comes last, and each run looks at the
+folder after its last write. So whichever run ends last finds a whole model, or delivers its own again.
+"""
+
+import time
+from contextlib import suppress
+from fnmatch import fnmatch
+
+import xxhash
+from pydantic import ValidationError
+
+from pipeline.report import REPORT_FILE, File, Report
+from pipeline.source import GRAPH_FILE, Source
+from pipeline.stage import OvertakenError
+from pipeline.storage import PARTIAL, Folder, LocalFolder
+from pipeline.tasks import DATA_FILES
+from shards.errors import InputError
+
+FAILED = "failed"
+
+
+def described(content: bytes) -> File:
+    return File(bytes=len(content), xxh128=xxhash.xxh3_128_hexdigest(content))
+
+
+class Output:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._leftovers = {name for name in folder.listing() if fnmatch(name, DATA_FILES) or fnmatch(name, PARTIAL)}
+
+    def check(self, source: Source) -> None:
+        """Refuse a folder in which a file that is not an earlier output would be replaced."""
+        label = self.folder.label()
+        if _real(self.folder) == _real(source.folder):
+            raise InputError(f"OUTPUT is the model's own folder, {label}. Choose another, so the original is kept.")
+        if (earlier := self._report()) and earlier.format_version > Report.model_fields["format_version"].default:
+            raise InputError(
+                f"{label} was written by shardquant {earlier.shardquant}. Upgrade, or choose another OUTPUT."
+            )
+        companions = source.output_companions()
+        for name in self.folder.listing().keys() & {GRAPH_FILE, REPORT_FILE, *companions} if not earlier else ():
+            if name not in companions or self.folder.read(name) != companions[name]:
+                raise InputError(f"{label} holds a {name} that shardquant did not write. Choose another OUTPUT.")
+        self.folder.check_writable()
+
+    def finished(self, job_key: str | None = None) -> Report | None:
+        """The report of the whole model that the folder holds, if it is that job's."""
+        report = self._report()
+        if report is None or report.status == "failed" or job_key not in (None, report.job_key):
+            return None
+        sizes = self.folder.listing()
+        with suppress(FileNotFoundError):
+            if all(sizes.get(name) == file.bytes for name, file in report.files.items()) and all(
+                described(self.folder.read(name)) == file
+                for name, file in report.files.items()
+                if not fnmatch(name, DATA_FILES)
+            ):
+                return report
+        return None
+
+    def deliver(self, staging: Folder, companions: dict[str, bytes], report: Report) -> None:
+        earlier = self._report()
+        # Flushing takes seconds, and only matters when a power cut could otherwise cost the earlier model.
+        durably = self.folder.size(GRAPH_FILE) is not None
+        for name in report.files.keys() - companions.keys() - {GRAPH_FILE}:
+            self.folder.take(name, staging, durably)
+        for name, content in companions.items():
+            self.folder.write(name, [content])
+        self._write_report(self.folder, report)
+        self.folder.take(GRAPH_FILE, staging, durably)
+        # Only names in this folder: a report that was edited cannot have anything else removed.
+        replaced = self.folder.listing().keys() & (earlier.files if earlier else {})
+        self.folder.remove((self._leftovers | replaced) - report.files.keys())
+        (self.folder / FAILED).remove([REPORT_FILE])
+        (self.folder / FAILED).remove_if_empty()
+        if not self.finished():
+            time.sleep(1)  # another run may be between its report and its graph
+            if not self.finished():
+                raise OvertakenError("another run wrote to OUTPUT at the same moment")
+
+    def record_failure(self, report: Report) -> str:
+        """Write the report alone, apart from any earlier model's. Returns where it is."""
+        folder = self.folder if self.folder.size(GRAPH_FILE) is None else self.folder / FAILED
+        self._write_report(folder, report)
+        return folder.label(REPORT_FILE)
+
+    def _report(self) -> Report | None:
+        with suppress(FileNotFoundError, NotADirectoryError, ValidationError):
+            return Report.model_validate_json(self.folder.read(REPORT_FILE))
+        return None
+
+    def _write_report(self, folder: Folder, report: Report) -> None:
+        folder.write(REPORT_FILE, [report.model_dump_json(indent=1).encode(), b"\n"])
+
+
+def _real(folder: Folder) -> str:
+    return str(folder.path.resolve()) if isinstance(folder, LocalFolder) else folder.label()

@@ -1,0 +1,48 @@
+"""Plans and results as text."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.report import Report
+from pipeline.units import duration, size
+
+
+def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
+    yield f"{'shard':>5}  {'weights':>10}  {'memory':>10}  first weight"
+    for index, shard in enumerate(plan["shards"]):
+        names = [*map(_printable, shard["weights"])] or ["(none)"]
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        yield f"{index:>5}  {size(shard['float_bytes']):>10}  {size(shard['memory_bytes']):>10}  {names[0]}{more}"
+    by_reason = defaultdict(list)
+    for weight in plan["float_weights"]:
+        by_reason[weight["reason"]].append(weight)
+    for reason, weights in by_reason.items():
+        yield f"\nLeft in float, because {_printable(reason)}:"
+        yield from (f"  {size(weight['bytes']):>10}  {_printable(weight['name'])}" for weight in weights)
+    where = "in one process" if plan["executor"] == "process" else "on Ray"
+    yield f"\nOutput size  {size(plan['output_bytes'])}, from {size(plan['source_bytes'])}"
+    yield f"Peak memory  about {size(plan['peak_memory_bytes'])} in a process"
+    if plan["whole_model_check_bytes"]:
+        yield f"             about {size(plan['whole_model_check_bytes'])} to load the whole output, if there is room"
+    yield f"Work store   about {size(plan['work_store_bytes'])} at its fullest"
+    yield f"Time         about {duration(plan['seconds'])} with {plan['workers']} workers {where}"
+
+
+def summary_lines(report: Report, where: str) -> Iterator[str]:
+    yield f"Size     {size(report.source_bytes)} -> {size(report.output_bytes)}"
+    if (gate := report.validation) is None:
+        yield "Quality  not validated"
+    else:
+        perplexity = " -> ".join(f"{value or float('inf'):.2f}" for value in (gate.float_perplexity, gate.perplexity))
+        yield f"Quality  KL {gate.kl:.4f}, top-1 agreement {gate.top1_agreement:.1%}, perplexity {perplexity}"
+        yield f"         on {gate.tokens:,} tokens ({gate.data})"
+    if rounded := sum(len(shard.rounded_for_lack_of_signal) for shard in report.shards):
+        yield f"Note     {rounded} weights saw only zeros in calibration, and were rounded; report.json names them"
+    yield f"Time     {duration(report.seconds)}"
+    yield f"Files    {where}"
+
+
+def _printable(text: str) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return text if text.isprintable() else ascii(text)

@@ -1,0 +1,91 @@
+"""What a plan will need of a fleet, and whether it is there."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pipeline import costs, units
+from pipeline.fleet import Node, Staffing, Worker
+from pipeline.plan import Plan
+from pipeline.settings import Job
+from pipeline.simulation import SimulatedTask, simulate
+from pipeline.stitch import file_count
+from pipeline.storage import Folder, LocalFolder
+from shards.errors import InputError
+
+START_SECONDS = 2.0  # imports and planning
+RAY_SECONDS = 6.0
+SHORT_SECONDS = 60
+SMALL_BYTES = 2**30
+
+
+def staffing_for(job: Job, plan: Plan) -> Staffing:
+    return Staffing(plan.worker_bytes, job.workers, job.threads)
+
+
+def memory_limit(job: Job, nodes: Sequence[Node]) -> int:
+    largest = max(node.memory for node in nodes)
+    return min(largest, job.worker_memory or largest)
+
+
+def workers_on(nodes: Sequence[tuple[Node, float]], staffing: Staffing) -> list[Worker]:
+    """Each node comes with its speed in GFLOP/s, for a core or, if it has any, for a GPU."""
+    workers: list[Worker] = []
+    for node, gflops in nodes:
+        for threads in staffing.threads_on(node, hired=len(workers)):
+            speed = gflops if node.gpus else gflops * threads
+            workers.append(Worker(f"worker {len(workers) + 1}", threads, node.memory, speed, node.gpus > 0))
+    return workers
+
+
+def seconds_on(plan: Plan, workers: Sequence[Worker]) -> float:
+    """Simulated, from the first task to the last."""
+    load = plan.load
+    batches = -(-(load.calibration_tokens + load.gate_tokens) // load.batch_tokens)
+    solving = []
+    for part in plan.parts:
+        solve_alone = costs.shard_cost(part.shard, 0, True, replace(load, calibration_tokens=0))
+        share = 1 - workers[0].seconds(solve_alone) / max(workers[0].seconds(part.cost), 1e-9)
+        solving.append(SimulatedTask(part.cost, batches if share > 0 else 0, share))
+    files = file_count(plan)
+    stages = [solving, [SimulatedTask(costs.copy_cost(plan.output_bytes // files))] * files]
+    if load.gate_tokens:
+        gate = [replace(costs.quantized_run_cost(part.shard, load), memory=0) for part in plan.parts[:-1]]
+        gate.append(costs.comparison_cost(plan.parts[-1].shard, load))
+        stages.append([SimulatedTask(cost, -(-load.gate_tokens // load.batch_tokens)) for cost in gate])
+        whole = costs.whole_model_cost(plan.output_bytes)
+        stages.append([SimulatedTask(whole)] if any(whole.memory <= worker.memory for worker in workers) else [])
+    return sum(simulate(stage, workers) for stage in stages)
+
+
+def runs_in_process(job: Job, plan: Plan, workers: Sequence[Worker]) -> bool:
+    """Ray takes seconds to start, but keeps each worker's memory, and its death, to a process of its own."""
+    if job.executor != "auto":
+        return job.executor == "process"
+    together = costs.PROCESS_BYTES + len(workers) * (plan.worker_bytes - costs.PROCESS_BYTES)
+    return together <= SMALL_BYTES and seconds_on(plan, workers) <= SHORT_SECONDS
+
+
+def check_memory(plan: Plan, limit: int) -> None:
+    if plan.worker_bytes > limit:
+        raise InputError(
+            f"A worker needs about {units.size(plan.worker_bytes)} of memory, even with layers cut at every site, and "
+            f"{units.size(limit)} is available. Use a larger machine or --worker-memory, or a shorter --seq-len."
+        )
+
+
+def check_disk(plan: Plan, workers: int, work: Folder, output: Folder, already_stored: int) -> None:
+    needs: Counter[int] = Counter()
+    if isinstance(work, LocalFolder):
+        needs[work.device] += plan.work_bytes(workers) - already_stored
+    if isinstance(output, LocalFolder) and output.device not in needs:  # on one device, delivery is a rename
+        needs[output.device] += plan.output_bytes
+    for folder in (work, output):
+        if isinstance(folder, LocalFolder):
+            need, free = needs[folder.device], shutil.disk_usage(folder.nearest_existing).free
+            if need > free:
+                raise InputError(
+                    f"The disk of {folder.label()} has {units.size(free)} free, and the job needs about "
+                    f"{units.size(need)}. Free some, put OUTPUT or --work elsewhere, or lower --samples."
+                )

@@ -1,0 +1,111 @@
+"""Validate the stitched files against the float model, on tokens that nothing was tuned on."""
+
+import math
+from dataclasses import replace
+
+import onnxruntime
+
+from algorithms.divergence import Divergence
+from pipeline import costs, machine, units
+from pipeline.plan import Plan
+from pipeline.report import File, Validation
+from pipeline.samples import Samples
+from pipeline.source import GRAPH_FILE
+from pipeline.stage import Crew
+from pipeline.storage import Folder
+from pipeline.store import Lane, in_batches
+from pipeline.tasks import CompareTask, Head, Pass, ShardTask, WholeModelTask
+from shards import graph
+from shards.extraction import Extractor
+
+# One model on one text should agree with itself. Rounding activations to int8 gives about a hundredth of this.
+DECODE_KL_LIMIT = 0.1
+
+
+def validate(
+    plan: Plan,
+    samples: Samples,
+    max_kl: float,
+    weights: Folder,
+    reference: Lane,
+    staging: Folder,
+    files: dict[str, File],
+    crew: Crew,
+) -> Validation:
+    total = _second_wave(plan, samples, weights, reference, staging, crew)
+    decode_check, steps = _check_whole_model(plan, samples, staging, files, crew)
+    kl, decode_kl = total.kl / total.tokens, steps.kl / max(1, steps.tokens)
+    failure = None
+    if not math.isfinite(kl):
+        failure = "the predictions are not finite"
+    elif kl > max_kl:
+        failure = f"the mean KL is {kl:.4g}, over the limit of {max_kl:g}. Use more bits, or raise --max-kl"
+    elif not decode_kl <= DECODE_KL_LIMIT:
+        failure = f"one-token steps differ from a full pass by a KL of {decode_kl:.4g}. Try --accuracy-level 0"
+    return Validation(
+        passed=failure is None,
+        failure=failure,
+        data=samples.gate_data,
+        tokens=sum(map(len, samples.gate)),
+        kl=_finite(kl),
+        max_kl=max_kl,
+        top1_agreement=total.agreements / total.tokens,
+        perplexity=_perplexity(total.log_loss / total.tokens),
+        float_perplexity=_perplexity(total.reference_log_loss / total.tokens),
+        decode_check=decode_check,
+        decode_kl=_finite(decode_kl) if steps.tokens else None,
+        processor=machine.processor(),
+        onnxruntime=onnxruntime.__version__,
+    )
+
+
+def _second_wave(
+    plan: Plan, samples: Samples, weights: Folder, reference: Lane, staging: Folder, crew: Crew
+) -> Divergence:
+    assert plan.decoder is not None
+    lane = Lane(staging / "activations", reference.batches)
+    lane.fill(in_batches(samples.gate))
+    extractor = Extractor(graph.load(staging.read(GRAPH_FILE), "The stitched model"))
+    *body, head = (
+        replace(part, shard=replace(part.shard, program=extractor.extract(part.shard.takes, part.shard.gives)))
+        for part in plan.parts
+    )
+    tasks: list[ShardTask | CompareTask] = []
+    for index, part in enumerate(body):
+        cost = costs.quantized_run_cost(part.shard, plan.load)
+        cost = replace(cost, memory=min(cost.memory, plan.worker_bytes))
+        passes = [Pass(lane, calibrates=False, hands_on=True)]
+        tasks.append(
+            ShardTask(f"shard {index}", cost, part.span, part.shard, staging, plan.decoder, passes, None, True)
+        )
+    original = plan.parts[-1].shard
+    heads = Head(original.program, weights, reference), Head(head.shard.program, staging, lane)
+    tasks.append(CompareTask("the head", costs.comparison_cost(original, plan.load), head.span, plan.decoder, *heads))
+
+    def discard_input(task: ShardTask | CompareTask) -> None:
+        lane.discard(task.span.start)
+
+    def has_input(task: ShardTask | CompareTask) -> bool:
+        return lane.is_complete(task.span.start) and reference.is_complete(head.span.start)
+
+    return crew.run("Validating", tasks, discard_input, has_input)[-1]
+
+
+def _check_whole_model(
+    plan: Plan, samples: Samples, staging: Folder, files: dict[str, File], crew: Crew
+) -> tuple[str, Divergence]:
+    assert plan.decoder is not None
+    cost = costs.whole_model_cost(plan.output_bytes)
+    if cost.memory > crew.memory:
+        return f"skipped: the whole model needs {units.size(cost.memory)} on one worker", Divergence()
+    task = WholeModelTask("the whole model", cost, staging, list(files), plan.decoder, max(samples.gate, key=len))
+    (steps,) = crew.run("Decoding", [task])
+    return "cached steps against a full pass" if steps.tokens else "loaded and ran; no cache to step with", steps
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _perplexity(log_loss: float) -> float | None:
+    return math.exp(log_loss) if log_loss < 700 else None

@@ -1,0 +1,216 @@
+"""One job from start to end: check, plan, solve, stitch, validate, deliver."""
+
+import random
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pipeline import estimate, gate, units
+from pipeline.costs import Workload
+from pipeline.delivery import Output, described
+from pipeline.errors import GateError, JobError
+from pipeline.export import exported
+from pipeline.plan import Plan, Planner
+from pipeline.progress import Progress
+from pipeline.report import File, Report, ShardResult, Tokens, Validation
+from pipeline.samples import Rows, Samples, choose_samples, count_tokens
+from pipeline.scheduler import OutOfMemoryError
+from pipeline.settings import Job
+from pipeline.source import GRAPH_FILE, Source, find_graph, open_source
+from pipeline.stage import Crew, OvertakenError
+from pipeline.stitch import stitch
+from pipeline.storage import open_folder
+from pipeline.store import Solution, WorkStore, in_batches, key_of, key_of_rows
+from pipeline.venue import check_lasting, open_venue
+from pipeline.version import __version__
+from pipeline.wave import Route, solve_shards
+from shards.errors import DamagedError, InputError
+
+# Raise this with any change to where graphs are cut or to the codes that a method gives, so no old shard is reused.
+RECIPE = 1
+SOLVE_SETTINGS = ("method", "bits", "block_size", "symmetric", "head_bits", "schedule")
+OUTPUT_SETTINGS = (*SOLVE_SETTINGS, "target", "format", "accuracy_level", "validate", "max_kl")
+FRUITLESS_RESTARTS_ALLOWED = 5
+PRESENCE_FILE = "present"
+
+
+def run(job: Job, quiet: bool) -> Report:
+    started, progress = time.monotonic(), Progress(quiet)
+    if job.calibrated and not job.calibration:
+        raise InputError(f"--method {job.method} needs data. Pass --calibration DATA, or use --method rtn.")
+    store, output = WorkStore.of(job.output, job.work), Output(open_folder(job.output))
+    for folder in (output.folder, store.home):
+        check_lasting(folder)
+        folder.check_writable()
+    folder, name = find_graph(job.model)
+    source = open_source(folder, name) if name else open_source(exported(folder, store, progress), GRAPH_FILE)
+    planner = Planner(job, source)
+    samples = Samples([], [], "seeded random tokens")
+    if planner.decoder:
+        samples = choose_samples(job, source, planner.decoder, planner.vocabulary)
+    return _Run(job, source, samples, store, output, progress, started).to_the_end(planner)
+
+
+@dataclass
+class _Run:
+    job: Job
+    source: Source
+    samples: Samples
+    store: WorkStore
+    output: Output
+    progress: Progress
+    started: float
+
+    def __post_init__(self) -> None:
+        self.fingerprint = self.source.fingerprint()
+        solve_key = key_of(
+            RECIPE, self.fingerprint, self._settings(SOLVE_SETTINGS), key_of_rows(self.samples.calibration)
+        )
+        reference_key = key_of(RECIPE, self.fingerprint, key_of_rows(self.samples.gate))
+        self.companions = self.source.output_companions()
+        self.companion_files = {name: described(content) for name, content in self.companions.items()}
+        digests = {name: file.xxh128 for name, file in self.companion_files.items()}
+        self.key = key_of(solve_key, reference_key, self._settings(OUTPUT_SETTINGS), digests)
+        self.solutions = self.store.solutions(solve_key)
+        self.calibration = self._route(solve_key, self.samples.calibration)
+        self.reference = self._route(reference_key, self.samples.gate)
+        self.staging = self.store.staging(self.key) / uuid.uuid4().hex
+
+    def to_the_end(self, planner: Planner) -> Report:
+        if report := self.output.finished(self.key):
+            self.progress.say("Nothing to do: OUTPUT already holds this job's model")
+            return report
+        self.output.check(self.source)
+        self.solved_before = self.solutions.spans()
+        with open_venue(self.job, self.progress) as venue:
+            limit = estimate.memory_limit(self.job, venue.nodes)
+            plan = planner.plan(self._load, limit, self.solved_before)
+            estimate.check_memory(plan, limit)
+            stored = sum((self.solutions.folder.listing() | self.calibration.lane.folder.listing(deep=True)).values())
+            estimate.check_disk(plan, venue.worker_count(plan), self.store.home, self.output.folder, stored)
+            self._announce(plan)
+            # A node sees the same store only if it finds a file that this run has just written.
+            self.staging.write(PRESENCE_FILE, [b"."])
+            visible = [(self.source.folder, name) for name in self.source.data_sizes] + [(self.staging, PRESENCE_FILE)]
+            try:
+                with venue.pool(plan, visible) as pool:
+                    report = self._persist(plan, Crew(pool, self.progress, limit))
+            except Exception:
+                # A run of the same job that ends first clears the store under this one.
+                if not (report := self.output.finished(self.key)):
+                    raise
+            finally:
+                with suppress(JobError):
+                    self.staging.remove_all()
+        self.store.staging(self.key).remove_all()
+        return report
+
+    def _persist(self, plan: Plan, crew: Crew) -> Report:
+        """Attempt the job until it ends, looking at the store afresh after each setback that this can repair."""
+        limit, fruitless = crew.memory, 0
+        while True:
+            solved = self.solutions.spans()
+            try:
+                return self._attempt(plan, crew)
+            except OutOfMemoryError as error:
+                task = error.task
+                if len(getattr(task, "span", ())) < 2 or getattr(task, "solutions", None) is None:
+                    raise InputError(
+                        f"The work on {task.label} {error}, and cannot be cut smaller. It needs about "
+                        f"{units.size(task.cost.memory)}. Use larger machines, fewer --workers or a shorter --seq-len."
+                    ) from None
+                self.progress.say(f"The work on {task.label} {error}; cutting shards of its size in two")
+                limit = min(limit, task.cost.memory - 1)
+            except (OvertakenError, DamagedError, FileNotFoundError) as error:
+                if report := self.output.finished(self.key):
+                    return report
+                self._check_source()
+                fruitless = 0 if self.solutions.spans() - solved else fruitless + 1
+                if fruitless > FRUITLESS_RESTARTS_ALLOWED:
+                    raise JobError(
+                        f"Files keep vanishing from the work store or OUTPUT ({error}). Run again."
+                    ) from None
+                if isinstance(error, DamagedError):
+                    self.solutions.forget(error.args[0])
+                self.progress.say(f"A checkpoint is gone or damaged ({error}); going on from what is stored")
+                time.sleep(random.uniform(0, fruitless))
+            plan = Planner(self.job, self.source).plan(self._load, limit, self.solutions.spans())
+
+    def _attempt(self, plan: Plan, crew: Crew) -> Report:
+        weights = self.source.folder
+        solve_shards(plan, weights, self.solutions, self.calibration, self.reference, crew)
+        self.calibration.lane.folder.remove_all()
+        solved = {part.span: self.solutions.get(part.span) for part in plan.parts if part.shard.weights}
+        files = stitch(plan, weights, self.solutions, list(solved.values()), self.staging, crew)
+        validation = None
+        if self.job.validate:
+            lane = self.reference.lane
+            validation = gate.validate(plan, self.samples, self.job.max_kl, weights, lane, self.staging, files, crew)
+        self._check_source()
+        report = self._report(plan, solved, files, validation)
+        if validation and validation.failure:
+            where = self.output.record_failure(report)
+            raise GateError(f"Validation failed: {validation.failure}. No model was written; see {where}.", report)
+        self.output.deliver(self.staging, self.companions, report)
+        return report
+
+    def _check_source(self) -> None:
+        with suppress(FileNotFoundError):
+            if self.source.fingerprint() == self.fingerprint:
+                return
+        for folder in (self.solutions.folder, self.calibration.lane.folder, self.reference.lane.folder):
+            folder.remove_all()
+        raise InputError(f"The model in {self.source.folder.label()} changed during the run. Run again.")
+
+    @cached_property
+    def _load(self) -> Workload:
+        calibration, held_out = self.samples.calibration, self.samples.gate
+        return Workload(
+            count_tokens(calibration), count_tokens(held_out), max(map(len, calibration + held_out), default=0)
+        )
+
+    def _announce(self, plan: Plan) -> None:
+        sizes = f"{units.size(self.source.size)} to {units.size(plan.output_bytes)}"
+        self.progress.say(f"Plan: {len(plan.parts)} shards, {sizes}, about {units.size(plan.worker_bytes)} a worker")
+        if rows := len(self.samples.calibration):
+            shortfall = f" (the data has no more; --samples is {self.job.samples})" * (rows < (self.job.samples or 0))
+            self.progress.say(f"Calibration: {self._load.calibration_tokens:,} tokens in {rows} rows{shortfall}")
+
+    def _report(
+        self, plan: Plan, solved: dict[range, Solution], files: dict[str, File], validation: Validation | None
+    ) -> Report:
+        failed = validation is not None and not validation.passed
+        shards = [
+            ShardResult(
+                weights=[weight.name for weight in part.shard.weights],
+                rounded_for_lack_of_signal=solution.rounded,
+                seconds=round(solution.seconds, 3),
+                resumed=part.span in self.solved_before,
+            )
+            for part in plan.parts
+            if (solution := solved.get(part.span))
+        ]
+        rows = self.samples.calibration
+        return Report(
+            shardquant=__version__,
+            job_key=self.key,
+            status="failed" if failed else "passed" if validation else "unvalidated",
+            settings=self._settings((*OUTPUT_SETTINGS, "samples", "seq_len", "shuffle")),
+            source_bytes=self.source.size,
+            output_bytes=sum(file.bytes for file in files.values()),
+            seconds=round(time.monotonic() - self.started, 3),
+            calibration=Tokens(rows=len(rows), tokens=count_tokens(rows)) if rows else None,
+            validation=validation,
+            shards=shards,
+            float_weights=plan.float_weights,
+            files={} if failed else files | self.companion_files,
+        )
+
+    def _route(self, key: str, rows: Rows) -> Route:
+        return Route(self.store.lane(key, len(in_batches(rows))), rows)
+
+    def _settings(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: getattr(self.job, name) for name in names}

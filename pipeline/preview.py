@@ -1,0 +1,76 @@
+"""`shardquant plan`: what a job would do and need, from the graph alone."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ByteSize, TypeAdapter
+
+from pipeline import costs, estimate, machine
+from pipeline.costs import Workload
+from pipeline.fleet import Node
+from pipeline.plan import Planner
+from pipeline.samples import row_length
+from pipeline.settings import DEFAULT_SAMPLES, GATE_TOKENS, Job
+from pipeline.source import find_graph, open_source
+from shards.errors import InputError
+
+FLEET_EXAMPLE = "nodes=4,cores=32,memory=128GiB,gflops=60"
+MOST_NODES = 1000
+
+
+def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
+    folder, name = find_graph(job.model)
+    if name is None:
+        raise InputError(f"{folder.label()} is a safetensors checkpoint, and a plan needs a graph. Export it first.")
+    source = open_source(folder, name, weights_needed=False)
+    planner = Planner(job, source)
+    length = row_length(job, planner.decoder) if planner.decoder else 0
+    load = Workload((job.samples or DEFAULT_SAMPLES) * length * job.calibrated, GATE_TOKENS * job.validate, length)
+    nodes = [node for group in fleet for node in _parse_nodes(group)] or [(machine.this_node(), machine.core_gflops())]
+    nodes.sort(key=lambda entry: (-entry[0].gpus, -entry[0].cores))
+    limit = estimate.memory_limit(job, [node for node, _ in nodes])
+    plan = planner.plan(load, limit)
+    estimate.check_memory(plan, limit)
+    workers = estimate.workers_on(nodes, estimate.staffing_for(job, plan))
+    in_process = not fleet and estimate.runs_in_process(job, plan, workers)
+    whole_model = costs.whole_model_cost(plan.output_bytes).memory
+    own_bytes = plan.worker_bytes - costs.PROCESS_BYTES
+    return {
+        "shards": [
+            {
+                "weights": [weight.name for weight in part.shard.weights],
+                "float_bytes": sum(weight.tensor.nbytes for weight in part.shard.weights),
+                "memory_bytes": part.cost.memory,
+            }
+            for part in plan.parts
+        ],
+        "float_weights": [weight.model_dump() for weight in plan.float_weights],
+        "source_bytes": source.size,
+        "output_bytes": plan.output_bytes,
+        "work_store_bytes": plan.work_bytes(len(workers)),
+        "calibration_tokens": load.calibration_tokens,
+        "workers": len(workers),
+        "executor": "process" if in_process else "ray",
+        "peak_memory_bytes": costs.PROCESS_BYTES + own_bytes * (len(workers) if in_process else 1),
+        "whole_model_check_bytes": whole_model if job.validate and whole_model <= limit else None,
+        "seconds": estimate.seconds_on(plan, workers)
+        + estimate.START_SECONDS
+        + estimate.RAY_SECONDS * (not in_process),
+    }
+
+
+def _parse_nodes(group: str) -> list[tuple[Node, float]]:
+    try:
+        given = dict(re.split(r"\s*=\s*", entry.strip().lower()) for entry in group.split(","))
+        count, cores, gpus = int(given.pop("nodes", 1)), int(given.pop("cores")), int(given.pop("gpus", 0))
+        memory = TypeAdapter(ByteSize).validate_python(given.pop("memory"))
+        gflops = float(given.pop("gflops") if gpus or "gflops" in given else machine.core_gflops())
+        if given or not (0 < count <= MOST_NODES and cores > 0 and gpus >= 0 and gflops > 0):
+            raise ValueError
+    except (KeyError, ValueError):
+        raise InputError(
+            f"--fleet cannot be {group!r}. Write it as {FLEET_EXAMPLE}, with at most {MOST_NODES} nodes; "
+            "gflops is for one core, or for one GPU if you add gpus=N."
+        ) from None
+    return [(Node("planned", cores, memory, gpus), gflops)] * count

@@ -1,0 +1,101 @@
+"""The one settings model behind the flags, the YAML file and the Python call."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from pydantic.dataclasses import dataclass
+
+from shards.errors import InputError
+
+DEFAULT_SAMPLES = 64
+DEFAULT_SEQ_LEN = 512
+GATE_TOKENS = 4096
+# A switch's other spelling, as a flag and in a job file.
+OPPOSITES = {"symmetric": "asymmetric", "validate": "no_validate"}
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_choice(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return int(value) if value.isdecimal() else value.lower()
+
+
+Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Choice = BeforeValidator(_as_choice)
+
+
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", hide_input_in_errors=True))
+class Job:
+    """What to quantize, and how. Each field is also a flag and a key of the job file."""
+
+    model: Location = Field(description="An .onnx file, a folder that holds one, or a safetensors checkpoint.")
+    output: Location = Field(description="The folder to write.")
+    calibration: Location | None = Field(
+        None, description="Parquet, Arrow or JSON Lines with an input_ids or a text column: a file, folder or glob."
+    )
+    method: Annotated[Literal["gptq", "rtn"], Choice] = Field("gptq", description="rtn needs no data.")
+    bits: Annotated[Literal[4, 8], Choice] = Field(4, description="Bits for each weight.")
+    block_size: Annotated[Literal[16, 32, 64, 128, 256], Choice] = Field(32, description="Weights for each scale.")
+    symmetric: bool = Field(False, description="A symmetric grid stores no zero points.")
+    head_bits: Annotated[Literal[4, 8, "float"], Choice] = Field(8, description="Bits for the head and token table.")
+    target: Annotated[Literal["cpu"], Choice] = Field("cpu", description="Where the model will run.")
+    format: Annotated[Literal["nbits"], Choice] = Field("nbits", description="nbits is MatMulNBits.")
+    accuracy_level: Annotated[Literal[0, 1, 2, 3, 4], Choice] = Field(
+        4, description="MatMulNBits' attribute: 4 multiplies in int8, 0 keeps activations float."
+    )
+    schedule: Annotated[Literal["parallel"], Choice] = Field("parallel", description="How layers are ordered.")
+    samples: int | None = Field(
+        None, ge=1, le=1_000_000, description=f"Rows to calibrate on.  [default: up to {DEFAULT_SAMPLES}]"
+    )
+    seq_len: int | None = Field(
+        None, ge=2, le=131_072, description=f"Longer rows are cut into several.  [default: {DEFAULT_SEQ_LEN}]"
+    )
+    shuffle: int | None = Field(None, ge=0, description="Draw rows at random with this seed, not from the start.")
+    validate: bool = Field(True, description="Compare the result with the original before delivering it.")
+    validation: Location | None = Field(
+        None, description="Data to validate on.  [default: the rows after the calibration rows]"
+    )
+    max_kl: float = Field(1.0, ge=0, allow_inf_nan=False, description="The mean KL above which validation fails.")
+    workers: int | None = Field(None, ge=1, description="At most this many workers.")
+    threads: int | None = Field(None, ge=1, description="Threads for each worker.  [default: from its node's cores]")
+    worker_memory: ByteSize | None = Field(
+        None, gt=0, description="Cut shards to fit this size, such as 8GiB.  [default: the largest node's memory]"
+    )
+    executor: Annotated[Literal["auto", "ray", "process"], Choice] = Field(
+        "auto", description="With no cluster, auto runs a short job in this process and a long one on an embedded Ray."
+    )
+    work: Location | None = Field(None, description="The checkpoint store.  [default: OUTPUT.work]")
+
+    @property
+    def calibrated(self) -> bool:
+        return self.method != "rtn"
+
+
+def flag(name: str) -> str:
+    return name.upper() if name in ("model", "output") else "--" + name.replace("_", "-")
+
+
+def job_from(settings: Mapping[str, Any]) -> Job:
+    """A job from settings as users wrote them, or an `InputError` that names each one that is wrong."""
+    try:
+        return Job(**settings)
+    except ValidationError as error:
+        raise InputError(" ".join(_explain(problem) for problem in error.errors())) from None
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    name = str(problem["loc"][0])
+    if problem["type"].startswith("missing"):
+        return f"{flag(name)} is missing; give it as an argument or in --config."
+    if problem["type"] == "unexpected_keyword_argument":
+        nearest = get_close_matches(name, [field.name for field in fields(Job)], n=1)
+        return f"There is no setting {name!r}; " + (f"did you mean {nearest[0]!r}?" if nearest else "see --help.")
+    return f"{flag(name)} cannot be {str(problem['input'])[:60]!r}: {problem['msg'][0].lower()}{problem['msg'][1:]}."

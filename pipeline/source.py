@@ -1,0 +1,148 @@
+"""Find the float model, and check its files before any work."""
+
+import json
+import os
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import onnx_ir as ir
+import xxhash
+
+from pipeline.storage import Folder, LocalFolder, open_folder
+from shards import graph
+from shards.errors import InputError
+from shards.tensors import Reader
+
+GRAPH_FILE = "model.onnx"
+GENAI_CONFIG = "genai_config.json"
+PROTOBUF_LIMIT = 2**31
+COMPANIONS = (
+    "added_tokens.json", "chat_template.*", "config.json", GENAI_CONFIG, "generation_config.json", "license*",
+    "merges.txt", "notice*", "*processor_config.json", "special_tokens_map.json", "spiece.model", "*.tiktoken",
+    "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt",
+)  # fmt: skip
+
+
+def find_graph(url: str) -> tuple[Folder, str | None]:
+    """The model's folder and its graph file, which is None for a safetensors checkpoint."""
+    folder = open_folder(url)
+    names = folder.listing()
+    if not names:
+        parent, name = folder.split()
+        if parent.size(name) is None:
+            hint = "" if "://" in url else " A model on the Hub is written hf://OWNER/NAME."
+            raise InputError(f"There is no model at {folder.label()}. Pass an .onnx file or its folder.{hint}")
+        return parent, name
+    graphs = sorted(name for name in names if name.lower().endswith(".onnx"))
+    if GRAPH_FILE in graphs or len(graphs) == 1:
+        return folder, GRAPH_FILE if GRAPH_FILE in graphs else graphs[0]
+    if graphs:
+        raise InputError(f"{folder.label()} holds several models ({', '.join(graphs)}). Pass one of the files.")
+    if "config.json" in names and any(name.endswith(".safetensors") for name in names):
+        return folder, None
+    raise InputError(f"{folder.label()} holds no .onnx file and no safetensors checkpoint. Pass a model's folder.")
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Folder
+    graph_name: str
+    graph_content: bytes
+    data_sizes: dict[str, int]  # how much of each data file the graph needs
+    companions: dict[str, bytes]  # the tokenizer, configs and licence
+
+    def load(self) -> ir.Model:
+        """A fresh copy of the graph, without its weights."""
+        model = graph.load(self.graph_content, self.folder.label(self.graph_name))
+        for node, name, tensor in graph.external_attributes(model):
+            inline = graph.inline_tensor(tensor, Reader(self.folder).raw(tensor).tobytes())
+            node.attributes[name] = ir.AttrTensor(name, ir.serde.deserialize_tensor(inline))
+        return model
+
+    @property
+    def size(self) -> int:
+        return len(self.graph_content) + sum(self.data_sizes.values())
+
+    def fingerprint(self) -> list[str]:
+        return [xxhash.xxh3_128_hexdigest(self.graph_content), *map(self.folder.fingerprint, self.data_sizes)]
+
+    def config(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.companions.get(name, b"{}")))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{self.folder.label(name)} is not valid JSON ({error}). Repair or remove it.") from None
+
+    def setting(self, *keys: str) -> int | None:
+        """The first of these whole numbers that the model's configs hold."""
+        genai = self.config(GENAI_CONFIG).get("model", {})
+        merged = self.config("generation_config.json") | self.config("config.json") | genai | genai.get("decoder", {})
+        return next((merged[key] for key in keys if isinstance(merged.get(key), int)), None)
+
+    def output_companions(self) -> dict[str, bytes]:
+        config = self.config(GENAI_CONFIG)
+        decoder = config.get("model", {}).get("decoder", {})
+        if decoder.get("filename", GRAPH_FILE) == GRAPH_FILE:
+            return self.companions
+        decoder["filename"] = GRAPH_FILE
+        return self.companions | {GENAI_CONFIG: json.dumps(config, indent=4).encode()}
+
+
+def open_source(folder: Folder, name: str, weights_needed: bool = True) -> Source:
+    label = folder.label(name)
+    if (folder.size(name) or 0) >= PROTOBUF_LIMIT:
+        raise InputError(f"{label} is not an ONNX model (no graph file can reach 2 GiB). Pass the .onnx file.")
+    content = folder.read(name)
+    model = graph.load(content, label)
+    ends: dict[str, int] = {}
+    for tensor in [*graph.external_initializers(model), *(tensor for *_, tensor in graph.external_attributes(model))]:
+        ends[tensor.location] = max(ends.get(tensor.location, 0), tensor.offset + tensor.nbytes)
+    for location, end in ends.items():
+        _check_data_file(folder, name, location, end, weights_needed)
+    return Source(folder, name, content, ends, dict(_companions(folder)))
+
+
+def _check_data_file(folder: Folder, graph_name: str, location: str, needed: int, must_exist: bool) -> None:
+    if _escapes(folder, graph_name, location):
+        raise InputError(
+            f"The model's data path {location!r} leads out of its folder, {folder.label()}. "
+            "Export it again with the data beside the graph, or replace links with copies."
+        )
+    size = folder.size(location)
+    if size is None and must_exist:
+        raise InputError(f"The model's data file {folder.label(location)} is missing. Copy it beside the graph.")
+    if size is not None and size < needed:
+        raise InputError(
+            f"The model's data file {folder.label(location)} has {size:,} bytes, but the graph needs {needed:,}. "
+            "Download or export it again."
+        )
+
+
+def _escapes(folder: Folder, graph_name: str, location: str) -> bool:
+    parts = PureWindowsPath(location)  # it splits at both kinds of slash
+    if parts.anchor or ".." in PureWindowsPath(posixpath.normpath(parts.as_posix())).parts:
+        return True
+    if not isinstance(folder, LocalFolder):
+        return False
+    path = folder.path / location
+    if path.resolve().is_relative_to(folder.path.resolve()):
+        return False
+    # In a Hub cache, the graph and its data are links into one `blobs` folder.
+    graph_home, data_home = _link_home(folder.path / graph_name), _link_home(path)
+    return graph_home is None or graph_home != data_home
+
+
+def _link_home(path: Path) -> Path | None:
+    return (path.parent / os.readlink(path)).parent.resolve() if path.is_symlink() else None  # noqa: PTH115
+
+
+def _companions(folder: Folder) -> Iterator[tuple[str, bytes]]:
+    parent, name = folder.split()
+    # Hub repositories keep their graphs in `onnx/`, and the tokenizer above it.
+    for home in (parent, folder) if name == "onnx" else (folder,):
+        for file in sorted(home.listing()):
+            if any(fnmatch(file.lower(), pattern) for pattern in COMPANIONS):
+                yield file, home.read(file)

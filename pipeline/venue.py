@@ -1,0 +1,76 @@
+"""Where a job runs: on the cluster it was given, on an embedded Ray, or in this process."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from pipeline import estimate, machine, ray_session
+from pipeline.fleet import Node
+from pipeline.plan import Plan
+from pipeline.process_pool import process_pool
+from pipeline.progress import Progress
+from pipeline.scheduler import Pool
+from pipeline.settings import Job
+from pipeline.storage import Folder, LocalFolder
+from shards.errors import InputError
+
+
+def on_cluster() -> bool:
+    ray = sys.modules.get("ray")
+    return os.environ.get("RAY_ADDRESS", "local") not in ("", "local") or bool(ray and ray.is_initialized())
+
+
+def check_lasting(folder: Folder) -> None:
+    """`ray job submit --working-dir` runs the job in a copy of that folder, and deletes the copy afterwards."""
+    in_copy = Path.cwd().parent.name == "working_dir_files"
+    if in_copy and isinstance(folder, LocalFolder) and folder.path.is_relative_to(Path.cwd()):
+        raise InputError(
+            f"{folder.path.relative_to(Path.cwd())} is inside the job's working directory, which Ray deletes. "
+            "Use object storage such as s3://, or the full path of a disk that all nodes mount."
+        )
+
+
+class Venue:
+    def __init__(self, job: Job, nodes: list[Node], progress: Progress, is_cluster: bool) -> None:
+        self.nodes = nodes
+        self._job = job
+        self._progress = progress
+        self._is_cluster = is_cluster
+
+    def worker_count(self, plan: Plan) -> int:
+        return len(estimate.workers_on([(node, 1) for node in self.nodes], estimate.staffing_for(self._job, plan)))
+
+    @contextmanager
+    def pool(self, plan: Plan, visible: list[tuple[Folder, str]]) -> Iterator[Pool]:
+        """`visible` are files that every node must be able to see."""
+        staffing = estimate.staffing_for(self._job, plan)
+        with ExitStack() as stack:
+            if not self._is_cluster:
+                workers = estimate.workers_on([(self.nodes[0], machine.core_gflops())], staffing)
+                if estimate.runs_in_process(self._job, plan, workers):
+                    self._progress.say(f"Workers: {len(workers)}, in this process")
+                    yield stack.enter_context(process_pool(workers))
+                    return
+                stack.enter_context(ray_session.embedded(self.nodes[0]))
+            from pipeline.ray_pool import ray_pool
+
+            pool = stack.enter_context(ray_pool(staffing, visible, self._progress.say))
+            self._progress.say(
+                f"Workers: {len(pool.workers())}, on {'the cluster' if self._is_cluster else 'an embedded Ray'}"
+            )
+            yield pool
+
+
+@contextmanager
+def open_venue(job: Job, progress: Progress) -> Iterator[Venue]:
+    if not on_cluster():
+        yield Venue(job, [machine.this_node()], progress, is_cluster=False)
+        return
+    if job.executor == "process":
+        raise InputError("--executor process cannot be used on a cluster. Leave it out, or unset RAY_ADDRESS.")
+    with ray_session.joined():
+        from pipeline.ray_pool import await_nodes
+
+        yield Venue(job, await_nodes(progress.say), progress, is_cluster=True)

@@ -1,0 +1,78 @@
+"""The first wave: calibrate and solve whatever the work store lacks, and keep the float model's view of the gate."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline import costs
+from pipeline.plan import Part, Plan
+from pipeline.stage import Crew
+from pipeline.storage import Folder
+from pipeline.store import Lane, Solutions, in_batches
+from pipeline.tasks import Pass, ShardTask
+
+
+@dataclass(frozen=True)
+class Route:
+    """A lane, and the rows that enter it."""
+
+    lane: Lane
+    rows: Sequence[np.ndarray]
+
+
+def solve_shards(
+    plan: Plan, weights: Folder, solutions: Solutions, calibration: Route, gate: Route, crew: Crew
+) -> None:
+    parts, solved = plan.parts, solutions.spans()
+    unsolved = {index for index, part in enumerate(parts) if part.shard.weights and part.span not in solved}
+    measuring = {index for index in unsolved if parts[index].shard.sites}
+    calibrating = _must_run(parts, calibration, measuring, set())
+    referring = _must_run(parts, gate, set(), {len(parts) - 1} if gate.rows else set())
+
+    tasks = []
+    for index, part in enumerate(parts):
+        passes = [Pass(gate.lane, False, True)] if index in referring else []
+        if index in calibrating:
+            passes.append(Pass(calibration.lane, index in measuring, calibrating[index]))
+        if passes or index in unsolved:
+            tokens = plan.load.gate_tokens * (index in referring) + plan.load.calibration_tokens * (
+                index in calibrating
+            )
+            cost = costs.shard_cost(part.shard, tokens, index in unsolved, plan.load)
+            store = solutions if index in unsolved else None
+            tasks.append(ShardTask(f"shard {index}", cost, part.span, part.shard, weights, plan.decoder, passes, store))
+    if done := sum(part.span in solved for part in parts):
+        crew.progress.say(f"Resuming: {done} of {done + len(unsolved)} shards are already solved")
+    crew.run("Quantizing", tasks, discard_input, has_input)
+
+
+def discard_input(task: ShardTask) -> None:
+    for one_pass in task.passes:
+        one_pass.lane.discard(task.span.start)
+
+
+def has_input(task: ShardTask) -> bool:
+    return all(one_pass.lane.is_complete(task.span.start) for one_pass in task.passes)
+
+
+def _must_run(
+    parts: Sequence[Part], route: Route, runners: Collection[int], readers: Collection[int]
+) -> dict[int, bool]:
+    """The shards that must run a lane, and whether each hands its output on.
+
+    `runners` must run it, and `readers` must find their input stored. Each draws in the shards before it, back to the
+    nearest complete cut; if there is none, the rows are entered afresh.
+    """
+    if not runners and not readers:
+        return {}
+    complete = route.lane.complete_cuts()
+    running: dict[int, bool] = {}
+    wanted = False
+    for index in reversed(range(len(parts))):
+        if wanted or index in runners:
+            running[index] = wanted
+        wanted = (index in running or index in readers) and parts[index].span.start not in complete
+    if wanted:
+        route.lane.fill(in_batches(route.rows))
+    return running
