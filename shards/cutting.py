@@ -49,7 +49,7 @@ class Cutter:
     def layers(self) -> list[range]:
         """Runs of segments. A layer starts wherever the first pattern of weight shapes that repeats comes round."""
         segments = self._segments
-        counts = Counter(segment.signature for segment in segments)
+        counts = Counter(segment.signature for segment in segments if self._inventory.head not in segment.uses)
         opening = next((segment.signature for segment in segments if counts[segment.signature] > 1), None)
         starts = {0, len(segments)}
         for index, segment in enumerate(segments):

@@ -1,0 +1,1 @@
+"""The other quantizers, each as a script at its best setting."""
