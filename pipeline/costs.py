@@ -36,7 +36,7 @@ def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> C
     grams = sum(4 * site.k**2 for site in sites)
     running = _running_bytes(shard, load) if tokens_run else 0
     solving = [4 * site.k**2 + max(8 * w.k * min(w.n, 2048) + 2 * w.k * w.n for w in site.weights) for site in sites]
-    rounding = [nbits.size(weight) + BAND_BYTES for weight in plain]
+    rounding = [nbits.size(weight) + min(BAND_BYTES, 3 * weight.tensor.nbytes) for weight in plain]
 
     flops: float = tokens_run * _forward_flops(shard, load)
     flops += sum(site.k**2 * (load.calibration_tokens + site.k / 3 + sum(w.n for w in site.weights)) for site in sites)

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+from pipeline import Job
+from pipeline.costs import Workload
+from pipeline.plan import Planner
+from pipeline.source import find_graph, open_source
+from shards.decoder import Decoder
+from shards.runtime import Runner
+from shards.tensors import Reader
+from tests import graphs
+from tests.helpers import SHORT, logits, mean_kl, run, session
+
+AMPLE, NONE = 2**50, 0
+
+
+def planned(folder, memory, **settings):
+    source = open_source(*find_graph(str(folder)))
+    return source, Planner(Job(folder, "unused", **settings), source).plan(Workload(512, 512, 64), memory)
+
+
+def run_in_turn(source, plan, ids, values):
+    for part in plan.parts:
+        decoder = plan.decoder or Decoder((), "", None, None)
+        values = Runner(part.shard.program, decoder, Reader(source.folder), 1).run(ids, values, part.shard.gives)
+    (output,) = values.values()
+    return output
+
+
+@pytest.mark.parametrize("memory", [AMPLE, NONE], ids=["by layer", "by site"])
+@pytest.mark.parametrize(
+    "build",
+    [graphs.decoder, lambda folder: graphs.decoder(folder, fused=False, tied=False), graphs.plain_attention],
+    ids=["fused and tied", "unfused and untied", "standard operators"],
+)
+def test_shards_run_in_turn_equal_the_whole_model(tmp_path, build, memory):
+    source, plan = planned(build(tmp_path), memory)
+    ids = np.array(graphs.token_rows(1, 40)[0])
+    assert len(plan.parts) >= 3
+    np.testing.assert_allclose(run_in_turn(source, plan, ids, {})[0], logits(tmp_path, ids), atol=1e-4)
+
+
+def test_a_shard_is_a_layer_unless_memory_is_short(model):
+    assert [len(part.shard.sites) for part in planned(model, AMPLE)[1].parts] == [0, 4, 4, 4, 0]
+    assert [len(part.shard.sites) for part in planned(model, NONE)[1].parts] == [0, *[1] * 12, 0]
+
+
+def test_projections_of_one_activation_share_a_site(tmp_path):
+    layer = planned(graphs.decoder(tmp_path, fused=False), AMPLE)[1].parts[1].shard
+    assert [len(site.weights) for site in layer.sites] == [3, 1, 2, 1]
+
+
+def test_shards_of_a_model_over_2_gib_hold_references_only(tmp_path):
+    source, plan = planned(graphs.sparse_chain(tmp_path / "m", 9, 8192), AMPLE, method="rtn", validate=False)
+    assert len(plan.parts) == 9
+    assert all(len(part.shard.program.proto) < 1000 for part in plan.parts)
+    x = np.random.default_rng(0).normal(size=(2, 8192)).astype(np.float32)
+    assert np.array_equal(
+        run_in_turn(source, plan, np.zeros(0), {"x": x}), session(tmp_path / "m").run(None, {"x": x})[0]
+    )
+
+
+def test_layers_cut_to_fit_memory_give_the_same_quality(tmp_path, data):
+    model = graphs.decoder(tmp_path / "m", layers=2, inner=1024)
+    whole = run(model, tmp_path / "whole", data, **SHORT)
+    limit = Planner(Job(model, "unused"), open_source(*find_graph(str(model)))).plan(Workload(1024, 4096, 128), AMPLE)
+    cut = run(model, tmp_path / "cut", data, worker_memory=limit.worker_bytes - 1, **SHORT)
+    assert len(cut.shards) > len(whole.shards)
+    rows = graphs.token_rows(8, 128, seed=5)
+    assert mean_kl(model, tmp_path / "cut", rows) == pytest.approx(mean_kl(model, tmp_path / "whole", rows), rel=0.25)

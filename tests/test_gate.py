@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from pipeline import GateError, InputError
+from shards import solving, stitching
+from tests import graphs
+from tests.helpers import SHORT, cli, digests, logits, mean_kl, report_of, run
+
+GATE_ROWS = graphs.token_rows(96, 128)[8:40]
+
+
+def test_the_figures_are_those_of_the_delivered_files(model, data, out):
+    run(model, out, data, **SHORT)
+    figures = report_of(out)["validation"]
+    assert (figures["tokens"], figures["data"]) == (4096, "held-out calibration rows")
+    assert figures["kl"] == pytest.approx(mean_kl(model, out, GATE_ROWS), rel=0.01)
+    before, after = (np.concatenate([logits(folder, ids)[:-1] for ids in GATE_ROWS]) for folder in (model, out))
+    assert figures["top1_agreement"] == pytest.approx((before.argmax(1) == after.argmax(1)).mean(), abs=0.003)
+    following = np.array(GATE_ROWS)[:, 1:].ravel()
+    for name, x in {"float_perplexity": before, "perplexity": after}.items():
+        loss = np.logaddexp.reduce(x, axis=1) - x[np.arange(len(x)), following]
+        assert figures[name] == pytest.approx(np.exp(loss.mean()), rel=0.002)
+
+
+def test_with_no_data_the_report_says_that_tokens_were_random(model, out):
+    assert run(model, out, method="rtn").validation.data == "seeded random tokens"
+
+
+def test_a_failed_gate_exits_3_and_writes_only_the_report(model, out):
+    result = cli("quantize", model, out, "--method", "rtn", "--max-kl", "1e-6")
+    assert result.returncode == 3
+    assert "--max-kl" in result.stderr.splitlines()[-1]
+    assert [path.name for path in out.iterdir()] == ["report.json"]
+    assert report_of(out)["status"] == "failed"
+
+
+def test_a_failed_gate_keeps_the_earlier_model_and_the_solves(model, data, out, monkeypatch):
+    run(model, out, method="rtn")
+    earlier = digests(out, "*")
+    with pytest.raises(GateError):
+        run(model, out, data, max_kl=1e-6, **SHORT)
+    assert digests(out, "*") == earlier
+    assert report_of(out / "failed")["status"] == "failed"
+    monkeypatch.delattr(solving, "solve")
+    assert run(model, out, data, **SHORT).status == "passed"
+    assert not (out / "failed").exists()
+
+
+@pytest.mark.parametrize("byte", [0x3F, 0xFF], ids=["wrong", "NaN"])
+def test_damage_in_stitching_fails_the_default_gate(model, out, monkeypatch, byte):
+    original = stitching.file_content
+
+    def damaged(*arguments):
+        return (bytes([byte]) * len(chunk) if len(chunk) == 1280 else chunk for chunk in original(*arguments))
+
+    monkeypatch.setattr(stitching, "file_content", damaged)
+    with pytest.raises(GateError):
+        run(model, out, method="rtn")
+    assert not report_of(out)["validation"]["passed"]
+
+
+def test_a_model_that_differs_on_one_token_fails(tmp_path, out):
+    def depends_on_length(b, x):
+        alone = b.op("Equal", b.op("Gather", b.op("Shape", x), np.int64(1)), np.int64(1))
+        b.output(b.input("past", ["batch", 1, "past", 4]), "present", ["batch", 1, "past", 4])
+        return b.linear(b.op("Where", alone, b.op("Neg", x), x), 64, 64)
+
+    with pytest.raises(GateError, match="one-token steps differ"):
+        run(graphs.token_model(tmp_path / "m", depends_on_length), out, method="rtn")
+
+
+def test_a_model_that_cannot_be_validated_is_refused_with_the_remedy(tmp_path, out):
+    with pytest.raises(InputError, match="--no-validate"):
+        run(graphs.products(tmp_path / "m", [np.ones((64, 64))]), out, method="rtn")
