@@ -9,17 +9,21 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from pipeline.fleet import Node
 from pipeline.storage import redacted
 from shards.errors import InputError
 
 OBJECT_STORE_BYTES = 100 * 2**20  # only descriptions of tasks pass through it
-EMBEDDED_SETTINGS = {
+DRIVER_SETTINGS = {
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would answer SIGTERM with a stack dump
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+EMBEDDED_SETTINGS = DRIVER_SETTINGS | {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on 127.0.0.1
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_AUTH_MODE": "token",
 }
 
@@ -27,23 +31,25 @@ EMBEDDED_SETTINGS = {
 @contextmanager
 def joined() -> Iterator[None]:
     """The cluster that `RAY_ADDRESS` names, or the one that the caller is already on."""
-    import ray
+    with _environment(DRIVER_SETTINGS):
+        import ray
 
-    if ray.is_initialized():
-        yield
-        return
-    address = redacted(os.environ["RAY_ADDRESS"])
-    if address.startswith("http"):
-        raise InputError(
-            f"RAY_ADDRESS is {address}, a dashboard. Use `ray job submit`, or give the head's HOST:6379 on a node."
-        )
-    with _connection():
+        if ray.is_initialized():
+            yield
+            return
+        address = redacted(os.environ["RAY_ADDRESS"])
+        if address.startswith("http"):
+            raise InputError(f"RAY_ADDRESS is a dashboard, {address}. Use `ray job submit`, or the head's HOST:6379.")
         try:
-            ray.init(logging_level=logging.ERROR, log_to_driver=False)
+            with patch("ray._private.utils.set_sigterm_handler"):
+                ray.init(logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             cause = redacted(str(error).strip().partition("\n")[0])
             raise InputError(f"Ray at {address} cannot be joined ({cause}). Check RAY_ADDRESS and the token.") from None
-        yield
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 @contextmanager
@@ -56,9 +62,9 @@ def embedded(node: Node) -> Iterator[None]:
         import ray
 
         stack.enter_context(_settings_reread())
-        stack.enter_context(_connection())
+        stack.callback(_interrupts_deferred()(ray.shutdown))
         homes = {name: str(Path.home()) for name in ("HOME", "USERPROFILE")}
-        with _environment(dict.fromkeys(homes, str(home))):
+        with _environment(dict.fromkeys(homes, str(home))), _interrupts_deferred():
             ray.init(
                 address="local",
                 num_cpus=node.cores,
@@ -76,32 +82,35 @@ def embedded(node: Node) -> Iterator[None]:
 
 
 @contextmanager
-def _connection() -> Iterator[None]:
-    import ray
-
-    on_terminate = signal.getsignal(signal.SIGTERM)
+def _interrupts_deferred() -> Iterator[None]:
+    """A Ray that is half started or half stopped cannot be shut down, and would leave processes behind."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    received: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, frame: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM) * in_main_thread
+    }
     try:
-        yield
+        with patch("ray._private.utils.set_sigterm_handler"):
+            yield
     finally:
-        ray.shutdown()
-        if on_terminate and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_terminate)
+        for number, handler in handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
 
 
 @contextmanager
 def _settings_reread() -> Iterator[None]:
-    """Ray reads two of the settings only once, which is too early if the caller has imported or used it."""
-    from ray._private import ray_constants
+    """Ray reads some of the settings only once, which is too early if the caller has imported or used it."""
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-    before = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
-    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    AuthenticationTokenLoader.instance().reset_cache()
-    try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = before
+    with patch.multiple("ray._private.ray_constants", ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False):
         AuthenticationTokenLoader.instance().reset_cache()
+        try:
+            yield
+        finally:
+            AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager
