@@ -4,28 +4,32 @@ from functools import partial
 
 import numpy as np
 
-from algorithms.tiles import for_each, tiles
+from algorithms.device import CPU, Device
+from algorithms.tiles import tiles
 
 PANEL = 256
 LEAF = 64
 BAND = 1024
 
 
-def factor_in_place(A: np.ndarray, threads: int = 1, panel: int = PANEL) -> None:
+def factor_in_place(A: np.ndarray, device: Device = CPU, panel: int = PANEL) -> None:
     """Overwrite the lower triangle of `A` with `L`, where `A = L Lᵀ`. Raises `LinAlgError` if there is none."""
-    if len(A) <= LEAF:
-        A[:] = np.linalg.cholesky(np.tril(A) + np.tril(A, -1).T)
-        if not np.isfinite(A).all():
-            raise np.linalg.LinAlgError("the matrix is not positive definite")
-        return
     for columns in tiles(len(A), panel):
         done = A[columns, : columns.start]
-        corner = A[columns, columns]
-        corner -= done @ done.T
-        factor_in_place(corner, panel=LEAF)
-        below = tiles(len(A), BAND, start=columns.stop)
-        if below:
-            for_each(partial(_solve_band, A, columns, _invert_lower(corner)), below, threads)
+        corner = device.to_host(A[columns, columns] - done @ done.T)
+        _factor_corner(corner)
+        A[columns, columns] = device.xp.asarray(corner)
+        if below := tiles(len(A), BAND, start=columns.stop):
+            device.for_each(partial(_solve_band, A, columns, device.xp.asarray(_invert_lower(corner))), below)
+
+
+def _factor_corner(A: np.ndarray) -> None:
+    if len(A) > LEAF:
+        factor_in_place(A, panel=LEAF)
+        return
+    A[:] = np.linalg.cholesky(np.tril(A) + np.tril(A, -1).T)
+    if not np.isfinite(A).all():
+        raise np.linalg.LinAlgError("the matrix is not positive definite")
 
 
 def _solve_band(A: np.ndarray, columns: slice, inverse: np.ndarray, rows: slice) -> None:

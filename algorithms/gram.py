@@ -1,8 +1,11 @@
 """The running Gram matrix `H = XᵀX` of one activation."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
-from algorithms.tiles import for_each, tiles
+from algorithms.device import CPU, Device
+from algorithms.tiles import tiles
 
 TILE = 512
 
@@ -10,28 +13,38 @@ TILE = 512
 class Gram:
     """Only the lower triangle of `H` is kept up to date."""
 
-    def __init__(self, channels: int) -> None:
-        self.H = np.zeros((channels, channels), np.float32)
-        self.tokens = 0
+    def __init__(self, channels: int, device: Device = CPU) -> None:
+        self.H = device.xp.zeros((channels, channels), np.float32)
+        self._device = device
 
-    def add(self, X: np.ndarray, threads: int = 1) -> None:
+    def add(self, X: np.ndarray) -> None:
         """Add the rows of `X`, shaped `[tokens, channels]`."""
         X = X.astype(np.float32, copy=False)
 
         def add_band(rows: slice) -> None:
-            band = X[:, rows]
             with np.errstate(over="ignore", invalid="ignore"):  # the caller checks `finite` and names the sample
-                self.H[rows, rows] += band.T @ band
-                self.H[rows, : rows.start] += band.T @ X[:, : rows.start]
+                self.H[rows, rows] += X[:, rows].T @ X[:, rows]
+                if rows.start:
+                    self.H[rows, : rows.start] += X[:, rows].T @ X[:, : rows.start]
 
-        for_each(add_band, tiles(len(self.H), TILE)[::-1], threads)
-        self.tokens += len(X)
+        self._device.for_each(add_band, tiles(len(self.H), TILE)[::-1])
 
     @property
     def energy(self) -> np.ndarray:
         """Each channel's sum of squares."""
-        return self.H.diagonal()
+        return self._device.to_host(self.H.diagonal().copy())
 
     @property
     def finite(self) -> bool:
         return bool(np.isfinite(self.energy).all())
+
+    def bands(self) -> Iterator[np.ndarray]:
+        """The triangle in pieces, to carry to another machine."""
+        return (self._device.to_host(self.H[rows, : rows.stop]) for rows in tiles(len(self.H), TILE))
+
+    def band_shapes(self) -> list[tuple[int, int]]:
+        return [(rows.stop - rows.start, rows.stop) for rows in tiles(len(self.H), TILE)]
+
+    def restore(self, bands: Iterable[np.ndarray]) -> None:
+        for rows, band in zip(tiles(len(self.H), TILE), bands, strict=True):
+            self.H[rows, : rows.stop] = self._device.xp.asarray(band)

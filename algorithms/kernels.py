@@ -1,9 +1,14 @@
-"""The per-column loops. Columns are independent and innermost, so each loop vectorises along N."""
+"""The per-column loops. Columns are independent and innermost, so each loop vectorises along N.
+
+`algorithms.cuda` compiles the same source with `columns` as a thread's own share. A kernel that loops over `columns`
+must therefore touch column j of its outputs only from turn j of such a loop.
+"""
 
 import numba
 import numpy as np
 
 kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"nnan", "ninf", "nsz", "contract"})
+columns = range
 
 ZERO = np.float32(0)
 HALF = np.float32(0.5)
@@ -29,33 +34,33 @@ def search_ranges(
     zero, error, least = scratch[4], scratch[5], scratch[6]
     middle = (top + ONE) * HALF
     for b in range(blocks):
-        for j in range(n):
+        for j in columns(n):
             low[j] = ZERO
             high[j] = ZERO
         for k in range(block_size):
-            for j in range(n):
+            for j in columns(n):
                 low[j] = min(low[j], W[b, k, j])
                 high[j] = max(high[j], W[b, k, j])
-        for j in range(n):
+        for j in columns(n):
             # A signed scale puts the largest magnitude on the symmetric grid's longer side.
             extreme = high[j] if high[j] > -low[j] else low[j]
             step = -extreme / middle if symmetric else (high[j] - low[j]) / top
             span[j] = step if abs(step) > NEGLIGIBLE else ONE
         for f in range(len(factors)):
             factor = factors[f]
-            for j in range(n):
+            for j in columns(n):
                 inverse[j] = ONE / (span[j] * factor)
-            for j in range(n):
+            for j in columns(n):
                 centred = np.rint((top - (low[j] + high[j]) * inverse[j]) * HALF)
                 zero[j] = middle if symmetric else min(max(centred, ZERO), top)
                 error[j] = ZERO
             for k in range(block_size if len(factors) > 1 else 0):
                 weight = importance[b, k] * factor * factor
-                for j in range(n):
+                for j in columns(n):
                     exact = W[b, k, j] * inverse[j] + zero[j]
                     miss = exact - min(max(np.rint(exact), ZERO), top)
                     error[j] += weight * miss * miss
-            for j in range(n):
+            for j in columns(n):
                 if f == 0 or error[j] < least[j]:
                     least[j] = error[j]
                     scales[b, j] = span[j] * factor
@@ -89,18 +94,18 @@ def round_with_feedback(
     """
     block_size, n = updated.shape
     for k in range(block_size - 1, -1, -1):
-        for j in range(n):
+        for j in columns(n):
             target[j] = updated[k, j]
         for i in range(k + 1, block_size):
             share = feedback[i, k]
-            for j in range(n):
+            for j in columns(n):
                 target[j] += share * updated[i, j]
-        for j in range(n):
+        for j in columns(n):
             zero = np.float32(zeros[j])
             code = min(max(np.rint(target[j] / scales[j]) + zero, ZERO), top)
             codes[k, j] = np.int32(code)
             target[j] = (code - zero) * scales[j]
-        for j in range(n):
+        for j in columns(n):
             updated[k, j] -= target[j]
             errors[k, j] -= target[j]
 
@@ -111,7 +116,7 @@ def gather_lower(H: np.ndarray, order: np.ndarray, gain: np.ndarray, first: int,
     for row in range(len(out)):
         p = order[first + row]
         if p < len(H):
-            for j in range(first + row + 1):
+            for j in columns(first + row + 1):
                 q = order[j]
                 if q < len(H):
                     out[row, j] = H[max(p, q), min(p, q)] * gain[p] * gain[q]

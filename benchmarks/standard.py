@@ -7,13 +7,14 @@ import subprocess
 import sys
 import timeit
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.measure import GIB, LIKE_FOR_LIKE, SHARDQUANT, fresh, measure
 from pipeline import machine
-from shards.runtime import matrix_product
+from shards.sessions import matrix_product
 
 PEERS = Path(__file__).parent / "peers"
 SMALL_CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -82,11 +83,8 @@ def main() -> None:
         if size == "small" and options.llm_compressor_python:
             peer = [options.llm_compressor_python, PEERS / "llm_compressor.py"]
             command = [*peer, "quantize", SMALL_CHECKPOINT, options.calibration, output]
-            row(
-                "small, llm-compressor",
-                command,
-                lambda p=peer: kl_from(*p, "kl", SMALL_CHECKPOINT, options.evaluation, output),
-            )  # type: ignore[misc]
+            scoring = partial(kl_from, *peer, "kl", SMALL_CHECKPOINT, options.evaluation, output)
+            row("small, llm-compressor", command, scoring)
     fresh(output)
 
 

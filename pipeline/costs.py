@@ -1,6 +1,6 @@
 """Estimate memory and time from shapes alone. The constants were fitted to runs of `benchmarks/estimates.py`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.fleet import Cost
 from pipeline.store import BATCH_TOKENS
@@ -12,6 +12,7 @@ BAND_BYTES = 48 * 2**20
 GPTQ_SECONDS_PER_WEIGHT = 14e-9
 RTN_SECONDS_PER_WEIGHT = 2e-9
 SECONDS_PER_BYTE = 0.5e-9  # to read or write
+SECONDS_PER_REMOTE_BYTE = 2e-9  # assumed, for object storage
 SECONDS_PER_LOGIT = 4e-9
 SECONDS_PER_ACTIVATION = 1.5e-9  # norms, gates and attention, for each value that a product puts out
 LOGIT_TOKENS = 128
@@ -45,7 +46,21 @@ def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> C
     loops += SECONDS_PER_ACTIVATION * tokens_run * sum(n for _, n in shard.products)
     moved = held + 2 * tokens_run * carried_bytes(shard)
     memory = PROCESS_BYTES + held + grams + max([running, *solving, *rounding])
-    return Cost(memory, flops, loops, SECONDS_PER_BYTE * moved)
+    return Cost(memory, flops, loops, SECONDS_PER_BYTE * moved, suits_gpu=True)
+
+
+def handover_costs(shard: Shard, tokens_run: int, load: Workload) -> tuple[Cost, Cost]:
+    """Calibrating and storing the Gram matrices; fetching them with the weights, and solving."""
+    whole, solve = shard_cost(shard, tokens_run, True, load), solve_cost(shard, load)
+    triangles = SECONDS_PER_REMOTE_BYTE * sum(2 * site.k**2 for site in shard.sites)
+    weights = SECONDS_PER_REMOTE_BYTE * sum(weight.tensor.nbytes for weight in shard.weights)
+    flops, loops = whole.flops - solve.flops, whole.core_seconds - solve.core_seconds
+    calibration = replace(whole, flops=flops, core_seconds=loops, seconds=whole.seconds + triangles)
+    return calibration, replace(solve, memory=whole.memory, seconds=triangles + weights)
+
+
+def solve_cost(shard: Shard, load: Workload) -> Cost:
+    return shard_cost(shard, 0, True, replace(load, calibration_tokens=0))
 
 
 def quantized_run_cost(shard: Shard, load: Workload) -> Cost:

@@ -21,7 +21,7 @@ SMALL_BYTES = 2**30
 
 
 def staffing_for(job: Job, plan: Plan) -> Staffing:
-    return Staffing(plan.worker_bytes, job.workers, job.threads)
+    return Staffing(plan.worker_bytes, job.workers, job.threads, job.device != "cpu" and plan.decoder is not None)
 
 
 def memory_limit(job: Job, nodes: Sequence[Node]) -> int:
@@ -29,25 +29,36 @@ def memory_limit(job: Job, nodes: Sequence[Node]) -> int:
     return min(largest, job.worker_memory or largest)
 
 
-def workers_on(nodes: Sequence[tuple[Node, float]], staffing: Staffing) -> list[Worker]:
-    """Each node comes with its speed in GFLOP/s, for a core or, if it has any, for a GPU."""
+def workers_on(nodes: Sequence[tuple[Node, float, float]], staffing: Staffing) -> list[Worker]:
+    """Each node comes with the GFLOP/s of one core and of one GPU."""
     workers: list[Worker] = []
-    for node, gflops in nodes:
+    for node, gflops, gpu_gflops in nodes:
         for threads in staffing.threads_on(node, hired=len(workers)):
-            speed = gflops if node.gpus else gflops * threads
-            workers.append(Worker(f"worker {len(workers) + 1}", threads, node.memory, speed, node.gpus > 0))
+            workers.append(
+                Worker(
+                    f"worker {len(workers) + 1}", threads, node.memory, gflops * threads, gpu_gflops * staffing.use_gpus
+                )
+            )
     return workers
+
+
+def first_wave(plan: Plan, fastest: Worker) -> list[SimulatedTask]:
+    load = plan.load
+    batches = -(-(load.calibration_tokens + load.gate_tokens) // load.batch_tokens)
+    tasks = []
+    for part in plan.parts:
+        share = 1 - fastest.seconds(costs.solve_cost(part.shard, load)) / max(fastest.seconds(part.cost), 1e-9)
+        task = SimulatedTask(part.cost, batches if part.tokens_run else 0, share)
+        if part.shard.sites:
+            calibration, solve = costs.handover_costs(part.shard, part.tokens_run, load)
+            task = replace(task, halves=(SimulatedTask(calibration, batches), SimulatedTask(solve)))
+        tasks.append(task)
+    return tasks
 
 
 def seconds_on(plan: Plan, workers: Sequence[Worker]) -> float:
     """Simulated, from the first task to the last."""
-    load = plan.load
-    batches = -(-(load.calibration_tokens + load.gate_tokens) // load.batch_tokens)
-    solving = []
-    for part in plan.parts:
-        solve_alone = costs.shard_cost(part.shard, 0, True, replace(load, calibration_tokens=0))
-        share = 1 - workers[0].seconds(solve_alone) / max(workers[0].seconds(part.cost), 1e-9)
-        solving.append(SimulatedTask(part.cost, batches if share > 0 else 0, share))
+    load, solving = plan.load, first_wave(plan, workers[0])
     files = file_count(plan)
     stages = [solving, [SimulatedTask(costs.copy_cost(plan.output_bytes // files))] * files]
     if load.gate_tokens:

@@ -21,11 +21,12 @@ class Staffing:
     memory: int  # that the largest task needs
     workers: int | None = None
     threads: int | None = None
+    use_gpus: bool = True
 
     def threads_on(self, node: Node, hired: int = 0) -> list[int]:
         """The thread count of each worker on `node`, when other nodes already have `hired`."""
-        if node.gpus:
-            count = node.gpus
+        if node.gpus and self.use_gpus:
+            count = min(node.gpus, node.cores)
         elif self.threads:
             count = max(1, node.cores // self.threads)
         else:
@@ -40,6 +41,7 @@ class Cost:
     flops: float = 0  # in matrix products
     core_seconds: float = 0  # in loops and copies that threads share
     seconds: float = 0  # that neither threads nor a faster processor shorten
+    suits_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class Worker:
     threads: int
     memory: int  # its node's, which `Staffing` has already shared out
     gflops: float
-    gpu: bool = False
+    gpu_gflops: float = 0
 
     def seconds(self, cost: Cost) -> float:
-        return cost.flops / (EFFICIENCY * self.gflops * 1e9) + cost.core_seconds / self.threads + cost.seconds
+        gflops = self.gpu_gflops if self.gpu_gflops and cost.suits_gpu else self.gflops
+        return cost.flops / (EFFICIENCY * gflops * 1e9) + cost.core_seconds / self.threads + cost.seconds

@@ -10,11 +10,12 @@ from pipeline import costs, machine, units
 from pipeline.plan import Plan
 from pipeline.report import File, Validation
 from pipeline.samples import Samples
+from pipeline.shard_task import Pass, ShardTask
 from pipeline.source import GRAPH_FILE
 from pipeline.stage import Crew
 from pipeline.storage import Folder
 from pipeline.store import Lane, in_batches
-from pipeline.tasks import CompareTask, Head, Pass, ShardTask, WholeModelTask
+from pipeline.tasks import CompareTask, Head, WholeModelTask
 from shards import graph
 from shards.extraction import Extractor
 

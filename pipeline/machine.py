@@ -4,24 +4,38 @@ import math
 import os
 import platform
 import re
-import timeit
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-import numpy as np
 import psutil
-from threadpoolctl import threadpool_limits
 
+from algorithms.device import Device
 from pipeline.fleet import Node
-from shards.runtime import matrix_product
+from shards.errors import GPU_REMEDY, InputError
 
 CGROUP = Path("/sys/fs/cgroup")
-PROBE_SIZE = 512
 
 
-def this_node() -> Node:
-    return Node("this machine", cores(), free_memory())
+def this_node(device: str) -> Node:
+    return Node("this machine", cores(), free_memory(), 0 if device == "cpu" else _count_gpus())
+
+
+def open_gpu(threads: int) -> Device:
+    try:
+        from algorithms.cuda import CudaDevice
+
+        return CudaDevice(threads)
+    except Exception as error:  # missing packages, libraries and drivers each have their own class
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        raise InputError(f"The GPU cannot be used ({cause}). {GPU_REMEDY}") from None
+
+
+def _count_gpus() -> int:
+    with suppress(ImportError, RuntimeError):
+        import cupy
+
+        return int(cupy.cuda.runtime.getDeviceCount())
+    return 0
 
 
 def cores() -> int:
@@ -34,16 +48,6 @@ def cores() -> int:
 def free_memory() -> int:
     limits = _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().available, *limits])
-
-
-@cache
-def core_gflops() -> float:
-    """One core's fp32 speed. A job's products are shared about equally between BLAS and ONNX Runtime."""
-    square = np.ones((PROBE_SIZE, PROBE_SIZE), np.float32)
-    with threadpool_limits(1):
-        products = (lambda: square @ square.copy(), matrix_product(PROBE_SIZE))
-        seconds = sum(min(timeit.repeat(product, number=1, repeat=12)) for product in products)
-    return len(products) * 2 * PROBE_SIZE**3 / seconds / 1e9
 
 
 def processor() -> str:

@@ -27,6 +27,7 @@ class Part:
 
     span: range
     shard: Shard
+    tokens_run: int
     cost: Cost
 
 
@@ -93,7 +94,7 @@ class Planner:
             cost = costs.shard_cost(shard, tokens, True, load)
             begun = any(other.start in span and other.stop <= span.stop for other in solved)
             if span in solved or len(span) == 1 or (cost.memory <= memory and not begun):
-                yield Part(span, shard, cost)
+                yield Part(span, shard, tokens, cost)
             else:
                 yield from parts_of(span[: len(span) // 2])
                 yield from parts_of(span[len(span) // 2 :])

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ByteSize, TypeAdapter
 
-from pipeline import costs, estimate, machine
+from pipeline import costs, estimate, machine, speed
 from pipeline.costs import Workload
 from pipeline.fleet import Node
 from pipeline.plan import Planner
@@ -27,13 +27,13 @@ def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
     planner = Planner(job, source)
     length = row_length(job, planner.decoder) if planner.decoder else 0
     load = Workload((job.samples or DEFAULT_SAMPLES) * length * job.calibrated, GATE_TOKENS * job.validate, length)
-    nodes = [node for group in fleet for node in _parse_nodes(group)] or [(machine.this_node(), machine.core_gflops())]
+    nodes = [node for group in fleet for node in _parse_nodes(group)] or [_this_machine(job)]
     nodes.sort(key=lambda entry: (-entry[0].gpus, -entry[0].cores))
-    limit = estimate.memory_limit(job, [node for node, _ in nodes])
+    limit = estimate.memory_limit(job, [node for node, *_ in nodes])
     plan = planner.plan(load, limit)
     estimate.check_memory(plan, limit)
     workers = estimate.workers_on(nodes, estimate.staffing_for(job, plan))
-    in_process = not fleet and estimate.runs_in_process(job, plan, workers)
+    in_process = not fleet and not nodes[0][0].gpus and estimate.runs_in_process(job, plan, workers)
     whole_model = costs.whole_model_cost(plan.output_bytes).memory
     own_bytes = plan.worker_bytes - costs.PROCESS_BYTES
     return {
@@ -60,17 +60,25 @@ def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
     }
 
 
-def _parse_nodes(group: str) -> list[tuple[Node, float]]:
+def _parse_nodes(group: str) -> list[tuple[Node, float, float]]:
     try:
         given = dict(re.split(r"\s*=\s*", entry.strip().lower()) for entry in group.split(","))
         count, cores, gpus = int(given.pop("nodes", 1)), int(given.pop("cores")), int(given.pop("gpus", 0))
         memory = TypeAdapter(ByteSize).validate_python(given.pop("memory"))
-        gflops = float(given.pop("gflops") if gpus or "gflops" in given else machine.core_gflops())
-        if given or not (0 < count <= MOST_NODES and cores > 0 and gpus >= 0 and gflops > 0):
+        gflops = float(given.pop("gflops", 0) or speed.core_gflops())
+        gpu_gflops = float(given.pop("gpu-gflops")) if gpus else 0
+        if given or not (
+            0 < count <= MOST_NODES and cores > 0 and gpus >= 0 and gflops > 0 and (gpu_gflops > 0 or not gpus)
+        ):
             raise ValueError
     except (KeyError, ValueError):
         raise InputError(
             f"--fleet cannot be {group!r}. Write it as {FLEET_EXAMPLE}, with at most {MOST_NODES} nodes; "
-            "gflops is for one core, or for one GPU if you add gpus=N."
+            "gflops is for one core. For GPUs, add gpus=1,gpu-gflops=40000."
         ) from None
-    return [(Node("planned", cores, memory, gpus), gflops)] * count
+    return [(Node("planned", cores, memory, gpus), gflops, gpu_gflops)] * count
+
+
+def _this_machine(job: Job) -> tuple[Node, float, float]:
+    node = machine.this_node(job.device)
+    return node, speed.core_gflops(), speed.gflops(machine.open_gpu(1)) if node.gpus else 0

@@ -7,8 +7,9 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from algorithms.device import Device
+from pipeline.context import Context
 from pipeline.fleet import Worker
-from pipeline.tasks import Context
 
 
 class ProcessPool:
@@ -22,7 +23,7 @@ class ProcessPool:
         return self._workers
 
     def start(self, worker: Worker, task: Any) -> None:
-        self._contexts[worker] = Context(worker.threads)
+        self._contexts[worker] = Context(Device(worker.threads))
         self._running[self._threads.submit(task.run, self._contexts[worker])] = worker
 
     def cancel(self, worker: Worker) -> None:

@@ -7,18 +7,19 @@ waves that each held the cores the other's first shard needed would wait for eve
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
 from threadpoolctl import threadpool_limits
 
-from pipeline import machine, version
+from algorithms.device import Device
+from pipeline import machine, speed, version
+from pipeline.context import Context
 from pipeline.errors import JobError
 from pipeline.fleet import Node, Staffing, Worker
 from pipeline.scheduler import PATIENCE, CrashedError, LostError
 from pipeline.storage import Folder, redacted
-from pipeline.tasks import Context
 from shards.errors import InputError
 
 NODE_ID = "ray.io/node-id"
@@ -33,20 +34,27 @@ class Agent:
     def __init__(self, threads: int, gpu: bool) -> None:
         threadpool_limits(1)  # `algorithms.tiles` says why
         self._threads, self._gpu = threads, gpu
+        self._device = Device(threads)
         self._contexts: dict[int, Context] = {}
 
-    def gflops(self) -> float:
-        return self._threads * machine.core_gflops()
+    def prepare(self) -> tuple[float, float]:
+        """The speed of the cores and of the GPU. Measuring the GPU's proves that CuPy and the runtime both reach it."""
+        if self._gpu:
+            self._device = machine.open_gpu(self._threads)
+        return self._threads * speed.core_gflops(), speed.gflops(self._device) if self._gpu else 0
 
     def run(self, number: int, task: Any) -> Any:
-        return task.run(self._context(number))
+        try:
+            return task.run(self._context(number))
+        finally:
+            self._device.release()
 
     def cancel(self, number: int) -> None:
         self._context(number).cancelled.set()
 
     def _context(self, number: int) -> Context:
         # A cancellation can overtake its task.
-        return self._contexts.setdefault(number, Context(self._threads, self._gpu))
+        return self._contexts.setdefault(number, Context(self._device))
 
 
 @dataclass
@@ -191,6 +199,7 @@ class RayPool:
         for node_id, node in nodes.items():
             if node_id in self._unfit or any(seat.node_id == node_id for seat in self._seats):
                 continue
+            node = node if self._staffing.use_gpus else replace(node, gpus=0)
             shares = self._staffing.threads_on(node, hired=len(self._seats))
             if shares:
                 self._inspections[node_id] = self._inspect.options(label_selector={NODE_ID: node_id}).remote()
@@ -212,23 +221,23 @@ class RayPool:
         resources = {"num_cpus": seat.threads, "num_gpus": min(1, seat.node.gpus)}
         remote = ray.remote(Agent).options(max_concurrency=2, label_selector={NODE_ID: seat.node_id}, **resources)
         seat.actor = remote.remote(seat.threads, seat.node.gpus > 0)
-        seat.starting, seat.worker = seat.actor.gflops.remote(), None
+        seat.starting, seat.worker = seat.actor.prepare.remote(), None
         return seat
 
     def _admit(self, seat: Seat) -> None:
         try:
-            gflops = ray.get(seat.starting)
+            speeds = ray.get(seat.starting)
         except ray.exceptions.RayError as error:
             seat.failed_starts += 1
-            if seat.failed_starts > FAILED_STARTS_ALLOWED:
-                self._dismiss(seat.node_id, f"The node {seat.node.name} cannot start a worker ({_last_line(error)})")
+            if isinstance(error, InputError) or seat.failed_starts > FAILED_STARTS_ALLOWED:
+                self._dismiss(seat.node_id, f"The node {seat.node.name} cannot start a worker: {_last_line(error)}")
             else:
                 self._employ(seat)
             return
         self._hired += 1
         name = f"worker {self._hired} on {seat.node.name}"
         seat.starting, seat.failed_starts = None, 0
-        seat.worker = Worker(name, seat.threads, seat.node.memory, gflops, seat.node.gpus > 0)
+        seat.worker = Worker(name, seat.threads, seat.node.memory, *speeds)
 
     def _dismiss(self, node_id: str, problem: str) -> None:
         self._unfit[node_id] = problem

@@ -139,6 +139,8 @@ class RemoteFolder(Folder):
             self.write(probe, [b"?"])
         except FileNotFoundError:
             raise InputError(f"The bucket of {self.label()} does not exist. Create it, or correct the URL.") from None
+        except JobError as error:
+            raise InputError(f"{self.label()} cannot be written ({error.__cause__}). Check the endpoint.") from None
         self.remove([probe])
 
     @contextmanager
@@ -167,7 +169,8 @@ class RemoteFolder(Folder):
                     raise InputError(f"Access to {self.label(name)} was refused ({cause}). {remedy}") from None
             if attempt + 1 < ATTEMPTS:
                 time.sleep(FIRST_PAUSE * 2**attempt * random.uniform(0.5, 1))
-        raise JobError(f"{self.label(name)} failed {ATTEMPTS} times ({cause}). Run the same command again to resume.")
+        message = f"{self.label(name)} failed {ATTEMPTS} times ({cause}). Run the same command again to resume."
+        raise JobError(message) from OSError(cause)
 
 
 @cache

@@ -20,6 +20,8 @@ CLEARLY_FASTER = 1.5
 
 
 class Task(Protocol):
+    """One with a solve may also have `halves`: two tasks that do its work in turn, the second outside the wave."""
+
     @property
     def label(self) -> str: ...
     @property
@@ -62,7 +64,8 @@ class OutOfMemoryError(Exception):
 class Scheduler:
     def __init__(self, pool: Pool, tasks: Sequence[Task], say: Callable[[str], None]) -> None:
         self._pool = pool
-        self._tasks = tasks
+        self._tasks = list(tasks)
+        self._second_halves: dict[int, Task] = {}
         self._say = say
         self._pending = list(range(len(tasks)))
         self._running: dict[Worker, int] = {}
@@ -85,6 +88,9 @@ class Scheduler:
                 for index, worker, outcome in self._ended():
                     if isinstance(outcome, BaseException):
                         self._retry(index, worker, outcome)
+                    elif index in self._second_halves:
+                        self._tasks[index] = self._second_halves.pop(index)
+                        self._pending = sorted([*self._pending, index])
                     else:
                         finished(index, outcome)
                 if watch and (wave := self._wave(self._pending) + self._wave([*self._running.values()])):
@@ -124,22 +130,35 @@ class Scheduler:
         workers = self._pool.workers()
         for index in self._wave(self._pending):
             crew = self._crew(self._tasks[index], workers)
-            if not self._start(index, crew):
+            worker = next((worker for worker in crew if worker not in self._running), None)
+            if worker is None:
                 self._make_room(index, crew)
                 break
+            self._offer_solve(index, worker, crew, workers)
+            self._start(index, worker)
         for index in [index for index in self._pending if not self._tasks[index].in_wave]:
             if all(worker in self._running for worker in workers):
                 break
             able = self._by_speed(self._tasks[index], workers)
-            self._start(index, [w for w in able if w not in self._running and self._in_time(index, w, able)])
+            if worker := next((w for w in able if w not in self._running and self._in_time(index, w, able)), None):
+                self._start(index, worker)
 
-    def _start(self, index: int, candidates: Sequence[Worker]) -> bool:
-        worker = next((worker for worker in candidates if worker not in self._running), None)
-        if worker:
-            self._pending.remove(index)
-            self._running[worker] = index
-            self._pool.start(worker, self._tasks[index])
-        return worker is not None
+    def _start(self, index: int, worker: Worker) -> None:
+        self._pending.remove(index)
+        self._running[worker] = index
+        self._pool.start(worker, self._tasks[index])
+
+    def _offer_solve(self, index: int, worker: Worker, crew: Sequence[Worker], workers: Sequence[Worker]) -> None:
+        """Leave a task's solve to a worker outside the crew, if that frees `worker` sooner and ends in time."""
+        task = self._tasks[index]
+        halves = getattr(task, "halves", None)
+        if not halves or worker.seconds(halves[0].cost) >= worker.seconds(task.cost):
+            return
+        # What the crew has left once this shard is calibrated, at the very least.
+        ahead = (len(self._wave(self._pending)) // len(crew) - 1) * crew[0].seconds(halves[0].cost)
+        spare = [w for w in self._by_speed(halves[1], workers) if w not in crew and w not in self._running]
+        if sum(w.seconds(halves[1].cost) <= ahead for w in spare) > len(self._second_halves):
+            self._tasks[index], self._second_halves[index] = halves
 
     def _make_room(self, index: int, crew: Sequence[Worker]) -> None:
         waiting = [

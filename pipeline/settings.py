@@ -69,6 +69,9 @@ class Job:
     worker_memory: ByteSize | None = Field(
         None, gt=0, description="Cut shards to fit this size, such as 8GiB.  [default: the largest node's memory]"
     )
+    device: Annotated[Literal["auto", "cpu", "cuda"], Choice] = Field(
+        "auto", description="What calibrates and solves. auto uses the GPUs that the cluster or CuPy reports."
+    )
     executor: Annotated[Literal["auto", "ray", "process"], Choice] = Field(
         "auto", description="With no cluster, auto runs a short job in this process and a long one on an embedded Ray."
     )

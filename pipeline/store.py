@@ -84,6 +84,22 @@ class Lane:
 
 
 @dataclass(frozen=True)
+class Statistics:
+    """A shard's Gram matrices, on their way to the worker that will solve it."""
+
+    folder: Folder
+
+    def put(self, site: int, bands: Iterable[np.ndarray]) -> None:
+        self.folder.write(str(site), (np.ascontiguousarray(band).reshape(-1).view(np.uint8).data for band in bands))
+
+    def get(self, site: int, shapes: Iterable[tuple[int, int]]) -> Iterator[np.ndarray]:
+        offset = 0
+        for rows, columns in shapes:
+            yield self.folder.read_range(str(site), offset, 4 * rows * columns).view(np.float32).reshape(rows, columns)
+            offset += 4 * rows * columns
+
+
+@dataclass(frozen=True)
 class Solution:
     tensors: dict[str, Stored]
     rounded: list[str]  # weights whose activation was always zero

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pipeline import estimate, machine, ray_session
+from pipeline import estimate, machine, ray_session, speed
 from pipeline.fleet import Node
 from pipeline.plan import Plan
 from pipeline.process_pool import process_pool
@@ -14,7 +14,7 @@ from pipeline.progress import Progress
 from pipeline.scheduler import Pool
 from pipeline.settings import Job
 from pipeline.storage import Folder, LocalFolder
-from shards.errors import InputError
+from shards.errors import GPU_REMEDY, InputError
 
 
 def on_cluster() -> bool:
@@ -34,13 +34,15 @@ def check_lasting(folder: Folder) -> None:
 
 class Venue:
     def __init__(self, job: Job, nodes: list[Node], progress: Progress, is_cluster: bool) -> None:
+        if job.device == "cuda" and not any(node.gpus for node in nodes):
+            raise InputError(f"--device cuda needs a GPU and Ray, and no worker would have both. {GPU_REMEDY}")
         self.nodes = nodes
         self._job = job
         self._progress = progress
         self._is_cluster = is_cluster
 
     def worker_count(self, plan: Plan) -> int:
-        return len(estimate.workers_on([(node, 1) for node in self.nodes], estimate.staffing_for(self._job, plan)))
+        return len(estimate.workers_on([(node, 1, 0) for node in self.nodes], estimate.staffing_for(self._job, plan)))
 
     @contextmanager
     def pool(self, plan: Plan, visible: list[tuple[Folder, str]]) -> Iterator[Pool]:
@@ -48,8 +50,10 @@ class Venue:
         staffing = estimate.staffing_for(self._job, plan)
         with ExitStack() as stack:
             if not self._is_cluster:
-                workers = estimate.workers_on([(self.nodes[0], machine.core_gflops())], staffing)
-                if estimate.runs_in_process(self._job, plan, workers):
+                workers = estimate.workers_on([(self.nodes[0], speed.core_gflops(), 0)], staffing)
+                if not (staffing.use_gpus and self.nodes[0].gpus) and estimate.runs_in_process(
+                    self._job, plan, workers
+                ):
                     self._progress.say(f"Workers: {len(workers)}, in this process")
                     yield stack.enter_context(process_pool(workers))
                     return
@@ -57,16 +61,18 @@ class Venue:
             from pipeline.ray_pool import ray_pool
 
             pool = stack.enter_context(ray_pool(staffing, visible, self._progress.say))
-            self._progress.say(
-                f"Workers: {len(pool.workers())}, on {'the cluster' if self._is_cluster else 'an embedded Ray'}"
-            )
+            where = "the cluster" if self._is_cluster else "an embedded Ray"
+            gpus = sum(worker.gpu_gflops > 0 for worker in pool.workers())
+            self._progress.say(f"Workers: {len(pool.workers())}, on {where}, with {gpus or 'no'} GPUs")
             yield pool
 
 
 @contextmanager
 def open_venue(job: Job, progress: Progress) -> Iterator[Venue]:
     if not on_cluster():
-        yield Venue(job, [machine.this_node()], progress, is_cluster=False)
+        yield Venue(
+            job, [machine.this_node("cpu" if job.executor == "process" else job.device)], progress, is_cluster=False
+        )
         return
     if job.executor == "process":
         raise InputError("--executor process cannot be used on a cluster. Leave it out, or unset RAY_ADDRESS.")

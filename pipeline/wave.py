@@ -1,16 +1,18 @@
 """The first wave: calibrate and solve whatever the work store lacks, and keep the float model's view of the gate."""
 
+import uuid
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pipeline import costs
+from pipeline.fleet import Cost
 from pipeline.plan import Part, Plan
+from pipeline.shard_task import Pass, ShardTask
 from pipeline.stage import Crew
 from pipeline.storage import Folder
-from pipeline.store import Lane, Solutions, in_batches
-from pipeline.tasks import Pass, ShardTask
+from pipeline.store import Lane, Solutions, Statistics, in_batches
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,23 @@ def solve_shards(
             )
             cost = costs.shard_cost(part.shard, tokens, index in unsolved, plan.load)
             store = solutions if index in unsolved else None
-            tasks.append(ShardTask(f"shard {index}", cost, part.span, part.shard, weights, plan.decoder, passes, store))
+            task = ShardTask(f"shard {index}", cost, part.span, part.shard, weights, plan.decoder, passes, store)
+            if index in measuring:
+                task = replace(
+                    task, halves=_halves(task, costs.handover_costs(part.shard, tokens, plan.load), calibration.lane)
+                )
+            tasks.append(task)
     if done := sum(part.span in solved for part in parts):
         crew.progress.say(f"Resuming: {done} of {done + len(unsolved)} shards are already solved")
     crew.run("Quantizing", tasks, discard_input, has_input)
+
+
+def _halves(task: ShardTask, halved: tuple[Cost, Cost], lane: Lane) -> tuple[ShardTask, ShardTask]:
+    statistics = Statistics(lane.folder / "statistics" / uuid.uuid4().hex)
+    return (
+        replace(task, cost=halved[0], statistics=statistics, solutions=None),
+        replace(task, cost=halved[1], statistics=statistics, passes=()),
+    )
 
 
 def discard_input(task: ShardTask) -> None:

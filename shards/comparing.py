@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 
+from algorithms.device import Device
 from algorithms.divergence import Divergence, compare
 from algorithms.tiles import tiles
 from shards.decoder import Decoder
 from shards.errors import InputError
-from shards.runtime import Runner, explained, session_options
+from shards.runtime import Runner
+from shards.sessions import explained, open_session
 
 TOKENS_AT_ONCE = 128
 DECODE_PROMPT = 24
@@ -30,7 +31,7 @@ def compare_heads(
         logits = []
         for runner, values in zip(runners, carried, strict=True):
             feeds = {name: value[:, part] for name, value in values.items()} if divisible else values
-            logits.append(_by_token(runner.run(ids[part], feeds, [output])[output], len(ids[part])))
+            logits.append(_by_token(runner.run(ids[part], feeds, [output])[0][output], len(ids[part])))
         total += compare(logits[0], logits[1], following)
     return total
 
@@ -38,7 +39,7 @@ def compare_heads(
 def decode_divergence(graph: Path, decoder: Decoder, ids: np.ndarray, threads: int) -> Divergence:
     """Load the whole model as its users will, and compare one-token steps on a cache with a pass over the row."""
     with explained():
-        session = ort.InferenceSession(graph, session_options(threads), providers=["CPUExecutionProvider"])
+        session = open_session(graph, Device(threads))
         ids = ids[: decoder.fixed_length or DECODE_PROMPT + DECODE_STEPS + 1]
         whole = _by_token(session.run([decoder.output], decoder.feeds(ids))[0], len(ids))
         total, caches = Divergence(), decoder.caches

@@ -1,5 +1,7 @@
 """The errors that callers act on."""
 
+GPU_REMEDY = "Install shardquant's `gpu` extra and a CUDA 13 driver there, or use --device cpu."
+
 
 class InputError(Exception):
     """The model, data or settings cannot be used. The message names the cause and the remedy."""

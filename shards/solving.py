@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from algorithms import gptq, rtn
+from algorithms.device import Device
 from algorithms.equalize import channel_gains
 from algorithms.gram import Gram
 from algorithms.tiles import for_each, tiles
@@ -17,14 +18,14 @@ Results = Iterator[tuple[str, np.ndarray]]
 BAND_ITEMS = 2**21
 
 
-def solve(shard: Shard, grams: dict[str, Gram], reader: Reader, threads: int) -> Results:
+def solve(shard: Shard, grams: dict[str, Gram], reader: Reader, device: Device) -> Results:
     """Yield each solved tensor with its key. `grams` is emptied as it is used, to free the memory."""
     gains = {site.activation: _gains(site, grams[site.activation], reader) for site in shard.sites}
     column_gains = {site.producer: gains[site.activation] for site in shard.sites if site.producer}
     for site in shard.sites:
-        yield from _solve_site(site, grams, gains[site.activation], column_gains, reader, threads)
+        yield from _solve_site(site, grams, gains[site.activation], column_gains, reader, device)
     for weight in shard.plain:
-        yield from _keyed(weight, _round(weight, reader, threads))
+        yield from _keyed(weight, _round(weight, reader, device.threads))
 
 
 def saw_no_signal(gram: Gram) -> bool:
@@ -37,11 +38,11 @@ def _solve_site(
     gains: np.ndarray,
     column_gains: dict[str, np.ndarray],
     reader: Reader,
-    threads: int,
+    device: Device,
 ) -> Results:
     grid = site.weights[0].grid
     gram = grams.pop(site.activation)
-    solver = None if saw_no_signal(gram) else gptq.Solver(gram.H, gains, grid, threads)
+    solver = None if saw_no_signal(gram) else gptq.Solver(gram, gains, grid, device)
     del gram
     for weight in site.weights:
         W = _matrix(weight, reader)

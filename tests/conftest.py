@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tests import graphs
-from tests.helpers import write_rows
+from tests import graphs, services
+from tests.helpers import SHORT, digests, run, write_rows
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)
@@ -23,3 +23,30 @@ def data(tmp_path_factory):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with services.s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory, s3):
+    """A head with no cores, and two nodes of one core each."""
+    with services.ray_cluster(tmp_path_factory.mktemp("cluster"), s3.environment) as running:
+        running.add_node()
+        running.add_node()
+        yield running
+
+
+@pytest.fixture(scope="session")
+def clean_digests(tmp_path_factory, model, data):
+    """Of a run with `SHORT` settings that nothing disturbed."""
+    output = tmp_path_factory.mktemp("clean") / "out"
+    run(model, output, data, **SHORT)
+    return digests(output)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--trials", type=int, default=3, help="how many seeded kill trials to run")

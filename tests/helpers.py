@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "pipeline"]
 RTN = {"method": "rtn", "validate": False}
 SHORT = {"samples": 8, "seq_len": 128}
+SHORT_FLAGS = ["--samples", "8", "--seq-len", "128"]
 
 
 def run(model, output, calibration=None, **settings):

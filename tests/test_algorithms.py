@@ -4,6 +4,7 @@ from threadpoolctl import threadpool_limits
 
 from algorithms import gptq, rtn
 from algorithms.cholesky import factor_in_place
+from algorithms.device import Device
 from algorithms.divergence import compare
 from algorithms.equalize import channel_gains
 from algorithms.gram import Gram
@@ -57,7 +58,7 @@ def slow_gptq(X, W, grid):
 def test_the_fast_solver_agrees_with_a_plain_one(k, block, symmetric):
     X, gram, W = problem(k, k, 60)
     grid = Grid(4, block, symmetric, FP32)
-    fast = values(gptq.Solver(gram.H, np.ones(k, np.float32), grid).quantize(W), k)
+    fast = values(gptq.Solver(gram, np.ones(k, np.float32), grid).quantize(W), k)
     slow = slow_gptq(X, W, grid)
     # A near tie can go either way in fp32, and then the rest of that column differs.
     assert np.isclose(fast, slow, atol=1e-3).all(axis=0).mean() > 0.85
@@ -71,7 +72,7 @@ def test_gptq_beats_rounding_for_any_shape_and_grid(seed):
     grid = Grid(int(random.choice([4, 8])), int(random.choice([16, 32, 128])), bool(seed % 2), FP32)
     X, gram, W = problem(seed, k, n)
     gains = channel_gains(gram.energy, [W])
-    solved = values(gptq.Solver(gram.H, gains, grid).quantize(W), k) / gains[:, None]
+    solved = values(gptq.Solver(gram, gains, grid).quantize(W), k) / gains[:, None]
     assert np.linalg.norm(X @ (solved - W)) < 0.7 * np.linalg.norm(X @ (values(rtn.quantize(W, grid), k) - W))
 
 
@@ -94,10 +95,10 @@ def test_results_do_not_depend_on_the_thread_count():
     results = []
     with threadpool_limits(1):
         for threads in (1, 3):
-            gram = Gram(1400)
-            gram.add(X, threads)
+            gram = Gram(1400, Device(threads))
+            gram.add(X)
             results.append(
-                gptq.Solver(gram.H, np.ones(1400, np.float32), Grid(4, 32, False, FP32), threads).quantize(W)
+                gptq.Solver(gram, np.ones(1400, np.float32), Grid(4, 32, False, FP32), Device(threads)).quantize(W)
             )
     assert np.array_equal(results[0].codes, results[1].codes)
     assert np.array_equal(results[0].scales, results[1].scales)
@@ -120,7 +121,9 @@ def test_damping_is_raised_when_the_factor_fails():
     with pytest.raises(np.linalg.LinAlgError):
         np.linalg.cholesky(np.tril(H) + np.tril(H, -1).T + 0.11 * np.eye(32))
     W = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
-    solved = gptq.Solver(H, np.ones(32, np.float32), Grid(8, 32, False, FP32)).quantize(W)
+    gram = Gram(32)
+    gram.H[:] = H
+    solved = gptq.Solver(gram, np.ones(32, np.float32), Grid(8, 32, False, FP32)).quantize(W)
     np.testing.assert_allclose(values(solved, 32), W, atol=0.1)
 
 

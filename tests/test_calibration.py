@@ -33,9 +33,9 @@ def test_an_fp16_model_is_calibrated(tmp_path, data):
 def test_each_row_passes_each_shard_once(model, data, out, monkeypatch):
     passes, original = Counter(), Runner.run
 
-    def counted(self, ids, carried, wanted):
+    def counted(self, ids, *more):
         passes[self.inputs, ids.tobytes()] += 1
-        return original(self, ids, carried, wanted)
+        return original(self, ids, *more)
 
     monkeypatch.setattr(Runner, "run", counted)
     run(model, out, data, validate=False, **SHORT)

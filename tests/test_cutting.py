@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from algorithms.device import CPU
 from pipeline import Job
 from pipeline.costs import Workload
 from pipeline.plan import Planner
@@ -22,7 +23,7 @@ def planned(folder, memory, **settings):
 def run_in_turn(source, plan, ids, values):
     for part in plan.parts:
         decoder = plan.decoder or Decoder((), "", None, None)
-        values = Runner(part.shard.program, decoder, Reader(source.folder), 1).run(ids, values, part.shard.gives)
+        values = Runner(part.shard.program, decoder, Reader(source.folder), CPU).run(ids, values, part.shard.gives)[0]
     (output,) = values.values()
     return output
 

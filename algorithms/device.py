@@ -1,0 +1,40 @@
+"""Where the large arrays live. Vectors and small corners always stay on the host, in NumPy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from algorithms import tiles
+
+
+class Device:
+    """The CPU. `algorithms.cuda` has the other kind."""
+
+    name = "cpu"
+    xp: Any = np
+    column_tile = 1024
+
+    def __init__(self, threads: int = 1) -> None:
+        self.threads = threads
+
+    @property
+    def kernels(self) -> Any:
+        from algorithms import kernels  # Numba is slow to import, and the gate does without it
+
+        return kernels
+
+    def for_each(self, work: Callable[[slice], None], parts: Sequence[slice]) -> None:
+        tiles.for_each(work, parts, self.threads)
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return array
+
+    def synchronize(self) -> None:
+        """Wait for queued work."""
+
+    def release(self) -> None:
+        """Hand back cached memory."""
+
+
+CPU = Device()

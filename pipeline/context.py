@@ -1,0 +1,51 @@
+"""What every task needs of the worker that runs it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+
+from algorithms.device import Device
+from pipeline.scheduler import CancelledError
+from pipeline.store import Lane, Row
+from shards.readahead import ahead
+
+SHORTEST_POLL, LONGEST_POLL = 0.002, 0.25
+
+
+@dataclass
+class Context:
+    """The worker, as a task sees it."""
+
+    device: Device
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def cpu(self) -> Device:
+        """The gate runs here on any worker, since its figures must be those of the target's kernels."""
+        return Device(self.device.threads)
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise CancelledError
+
+
+@contextmanager
+def arriving(lane: Lane, cut: int, context: Context) -> Iterator[Iterator[list[Row]]]:
+    """A lane's batches in order, each fetched while the one before it is in use."""
+    abandoned = threading.Event()
+
+    def fetch(index: int) -> list[Row]:
+        pause = SHORTEST_POLL
+        while (rows := lane.get(cut, index)) is None:
+            context.check()
+            if abandoned.wait(pause):
+                raise CancelledError
+            pause = min(1.25 * pause, LONGEST_POLL)
+        return rows
+
+    with closing(ahead(fetch, range(lane.batches))) as batches:
+        try:
+            yield batches
+        finally:
+            abandoned.set()

@@ -1,0 +1,86 @@
+"""`shardquant gpu-check`: check and time the GPU's maths against the CPU's. It needs neither Ray nor ONNX Runtime."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from algorithms import gptq
+from algorithms.device import Device
+from algorithms.equalize import channel_gains
+from algorithms.gram import Gram
+from algorithms.grid import Grid
+
+# Hidden and intermediate widths.
+LAYERS = {"tiny": (64, 96), "8b": (4096, 14336), "70b": (8192, 28672)}
+GRID = Grid(4, 32, False, np.dtype(np.float16))
+SAMPLED = 256  # rows and columns of the results that are compared
+GRAM_TOLERANCE = 1e-5  # TF32 would miss it tenfold
+ERROR_TOLERANCE = 0.02  # codes can differ after a near tie, but not the error that they leave
+
+
+@dataclass(frozen=True)
+class Outcome:
+    gram_seconds: float
+    solve_seconds: float
+    gram_rows: np.ndarray
+    error: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    label: str
+    cpu: Outcome
+    gpu: Outcome
+
+    @property
+    def gram_difference(self) -> float:
+        return float(np.linalg.norm(self.gpu.gram_rows - self.cpu.gram_rows) / np.linalg.norm(self.cpu.gram_rows))
+
+    @property
+    def agrees(self) -> bool:
+        return self.gram_difference < GRAM_TOLERANCE and abs(self.gpu.error / self.cpu.error - 1) < ERROR_TOLERANCE
+
+    def __str__(self) -> str:
+        cpu, gpu = self.cpu, self.gpu
+        return (
+            f"{self.label}: Gram {cpu.gram_seconds:.3f} s on the CPU, {gpu.gram_seconds:.3f} s on the GPU, apart by "
+            f"{self.gram_difference:.0e}; solve {cpu.solve_seconds:.3f} s, {gpu.solve_seconds:.3f} s, leaving errors "
+            f"of {cpu.error:.5f}, {gpu.error:.5f}: {'agrees' if self.agrees else 'DIFFERS'}"
+        )
+
+
+def compare_layer(size: str, gpu: Device, tokens: int) -> Iterator[Comparison]:
+    """A layer's two largest sites, on seeded synthetic weights and activations."""
+    hidden, inner = LAYERS[size]
+    random = np.random.default_rng(0)
+    with threadpool_limits(1):
+        for k, n in ((hidden, inner), (inner, hidden)):
+            X, W = (random.standard_normal(shape, np.float32) for shape in ((tokens, k), (k, n)))
+            X += np.roll(X, 1, axis=1)
+            X *= np.exp(random.standard_normal(k, np.float32))
+            outcomes = []
+            for device in (Device(gpu.threads), gpu):
+                _solve(X[:, :32], W[:32, :8], device)  # compiles the kernels
+                outcomes.append(_solve(X, W, device))
+            yield Comparison(f"{size}, {k} by {n}", *outcomes)
+
+
+def _solve(X: np.ndarray, W: np.ndarray, device: Device) -> Outcome:
+    gram, activations = Gram(len(W), device), device.xp.asarray(X)
+    device.synchronize()
+    started = time.perf_counter()
+    gram.add(activations)
+    device.synchronize()
+    summed = time.perf_counter()
+    gains = channel_gains(gram.energy, [W])
+    result = gptq.Solver(gram, gains, GRID, device).quantize(W)
+    solved = time.perf_counter()
+
+    codes, scales, zeros = (part[..., :SAMPLED] for part in (result.codes, result.scales, result.zeros))
+    rounded = ((codes - zeros[:, None].astype(np.float32)) * scales[:, None]).reshape(len(W), -1) / gains[:, None]
+    error = np.linalg.norm(X @ (rounded - W[:, :SAMPLED])) / np.linalg.norm(X @ W[:, :SAMPLED])
+    last_rows = device.to_host(gram.H[-SAMPLED:])
+    return Outcome(summed - started, solved - summed, np.tril(last_rows, len(W) - len(last_rows)), float(error))

@@ -1,0 +1,133 @@
+"""The work on one shard: pass batches through it, sum its statistics, solve it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from algorithms.device import Device
+from algorithms.gram import Gram
+from pipeline.context import Context, arriving
+from pipeline.fleet import Cost
+from pipeline.storage import Folder
+from pipeline.store import IDS, Lane, Solutions, Statistics
+from shards.decoder import Decoder
+from shards.errors import InputError
+from shards.runtime import Runner
+from shards.spec import Shard
+from shards.tensors import Reader
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A lane's way through one shard."""
+
+    lane: Lane
+    calibrates: bool
+    hands_on: bool
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    """Run the `passes`, and solve if there are `solutions` to put the result in.
+
+    With `statistics`, it is one of another task's `halves`: the first leaves its Gram matrices there for the second.
+    """
+
+    label: str
+    cost: Cost
+    span: range
+    shard: Shard
+    weights: Folder
+    decoder: Decoder | None
+    passes: Sequence[Pass]
+    solutions: Solutions | None
+    quantized: bool = False
+    statistics: Statistics | None = None
+    halves: "tuple[ShardTask, ShardTask] | None" = None
+
+    @property
+    def in_wave(self) -> bool:
+        return bool(self.passes)
+
+    def run(self, context: Context) -> None:
+        started = time.monotonic()
+        reader = Reader(self.weights)
+        grams = self._run_passes(reader, context) if self.passes else self._fetch_grams(reader, context)
+        if self.solutions:
+            context.device.release()
+            self._solve(self.solutions, grams, reader, context, started)
+            if self.statistics:
+                self.statistics.folder.remove_all()
+        elif self.statistics:
+            for index, gram in enumerate(grams.values()):
+                self.statistics.put(index, gram.bands())
+
+    def _solve(
+        self, solutions: Solutions, grams: dict[str, Gram], reader: Reader, context: Context, started: float
+    ) -> None:
+        from shards import solving  # Numba is slow to import
+
+        silent = [site for site in self.shard.sites if solving.saw_no_signal(grams[site.activation])]
+
+        def solved() -> Iterator[tuple[str, np.ndarray]]:
+            for result in solving.solve(self.shard, grams, reader, context.device):
+                context.check()
+                yield result
+
+        tensors = solutions.put_tensors(self.span, solved())
+        rounded = [weight.name for site in silent for weight in site.weights]
+        solutions.mark(self.span, tensors, rounded, time.monotonic() - started)
+
+    def _fetch_grams(self, reader: Reader, context: Context) -> dict[str, Gram]:
+        if self.statistics is None:
+            return {}
+        reader.hold(weight.tensor for site in self.shard.sites for weight in site.weights)
+        grams = {site.activation: Gram(site.k, context.device) for site in self.shard.sites}
+        for index, gram in enumerate(grams.values()):
+            gram.restore(self.statistics.get(index, gram.band_shapes()))
+        return grams
+
+    def _run_passes(self, reader: Reader, context: Context) -> dict[str, Gram]:
+        assert self.decoder is not None
+        device = context.cpu if self.quantized else context.device
+        runner = Runner(self.shard.program, self.decoder, reader, device, packed=self.quantized)
+        grams: dict[str, Gram] = {}
+        for one_pass in self.passes:
+            measured = {site.activation: Gram(site.k, device) for site in self.shard.sites if one_pass.calibrates}
+            self._run_pass(one_pass, runner, measured, context)
+            grams |= measured
+        return grams
+
+    def _run_pass(self, one_pass: Pass, runner: Runner, grams: dict[str, Gram], context: Context) -> None:
+        gives = self.shard.gives if one_pass.hands_on else ()
+        written: Future[None] | None = None
+        samples = 0
+        with ThreadPoolExecutor(1) as writer, arriving(one_pass.lane, self.span.start, context) as batches:
+            for index, rows in enumerate(batches):
+                context.check()
+                results = [runner.run(row[IDS], row, [IDS, *gives], list(grams)) for row in rows]
+                if gives:
+                    if written:
+                        written.result()
+                    written = writer.submit(one_pass.lane.put, self.span.stop, index, [row for row, _ in results])
+                # Each check waits for the device, so the runtime cannot reuse a buffer that is still being read.
+                for name, gram in grams.items():
+                    self._measure(name, gram, [measured[name] for _, measured in results], samples, context.device)
+                samples += len(rows)
+                del results
+            if written:
+                written.result()
+
+    def _measure(self, name: str, gram: Gram, rows: list[np.ndarray], first_sample: int, device: Device) -> None:
+        rows = [row.reshape(-1, len(gram.H)) for row in rows]
+        gram.add(rows[0] if len(rows) == 1 else device.xp.concatenate(rows))
+        if not gram.finite:
+            peaks = [np.nan_to_num(np.abs(device.to_host(row)), nan=np.inf).max(initial=0) for row in rows]
+            weight = next(site.weights[0].name for site in self.shard.sites if site.activation == name)
+            raise InputError(
+                f"Calibration sample {first_sample + int(np.argmax(peaks)) + 1} makes the input of {weight!r} "
+                f"({self.label}) infinite, NaN or too large to square. Remove that sample, or check the model."
+            )

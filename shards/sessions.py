@@ -1,0 +1,81 @@
+"""Open ONNX Runtime sessions on the device that was asked for, or fail."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+
+from algorithms.device import CPU, Device
+from shards.errors import GPU_REMEDY, InputError
+
+FATAL_ONLY = 4  # errors arrive as exceptions
+CUDA = "CUDAExecutionProvider"
+CUDA_OPTIONS = {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"}
+PRODUCTS = ("FusedMatMul", "Gemm", "MatMul")
+
+
+def open_session(
+    model: bytes | Path, device: Device, options: ort.SessionOptions | None = None
+) -> ort.InferenceSession:
+    options = options or ort.SessionOptions()
+    options.intra_op_num_threads = device.threads
+    options.log_severity_level = FATAL_ONLY
+    # Spinning threads would take the cores from the Gram update that follows each run.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if device.name == "cpu":
+        return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+
+    _find_cuda_libraries()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = ort.InferenceSession(model, options, providers=[(CUDA, CUDA_OPTIONS)], enable_fallback=False)
+    # The runtime lists the provider, and then does without it, with only a log line.
+    if CUDA not in session.get_providers():
+        raise InputError(f"ONNX Runtime fell back to the CPU on a GPU worker. {GPU_REMEDY}")
+    for assigned in session.get_provider_graph_assignment_info():
+        if assigned.ep_name != CUDA and any(node.op_type in PRODUCTS for node in assigned.get_nodes()):
+            raise InputError("ONNX Runtime has no GPU kernel for this model's products. Use --device cpu.")
+    return session
+
+
+def matrix_product(size: int, device: Device = CPU) -> Callable[[], object]:
+    """One square product in the runtime, to measure its speed with."""
+    declared = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [size, size]) for name in "xy"]
+    graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", ["x", "x"], ["y"])], "", declared[:1], declared[1:])
+    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
+    session = open_session(model.SerializeToString(), device)
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", ort.OrtValue.ortvalue_from_numpy(np.ones((size, size), np.float32), device.name))
+    binding.bind_output("y", device.name)
+    return partial(session.run_with_iobinding, binding)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn the runtime's refusal of a model into an error for its user."""
+    refusals = (
+        ort_errors.Fail,
+        ort_errors.InvalidArgument,
+        ort_errors.InvalidGraph,
+        ort_errors.NotImplemented,
+        ort_errors.RuntimeException,
+        RuntimeError,  # bound runs raise only this
+    )
+    try:
+        yield
+    except refusals as error:
+        if any(sign in str(error) for sign in ("bad_alloc", "Failed to allocate", "out of memory")):
+            raise MemoryError(str(error)) from None
+        raise InputError(
+            f"ONNX Runtime cannot run this model: {' '.join(str(error).split())} "
+            "Check the export and --seq-len, or use --method rtn --no-validate, which never runs it."
+        ) from None
+
+
+@cache
+def _find_cuda_libraries() -> None:
+    ort.preload_dlls()

@@ -1,0 +1,71 @@
+"""What can be checked of the GPU path with no GPU. `shardquant gpu-check` does the rest where there is one."""
+
+import os
+import subprocess
+import sys
+from unittest.mock import Mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from algorithms import fitting, gptq, kernels
+from algorithms.device import Device
+from algorithms.gram import Gram
+from algorithms.grid import Grid
+from pipeline import InputError, machine
+from shards.sessions import matrix_product
+from tests.helpers import ROOT, cli
+
+without_gpu = pytest.mark.skipif(machine.this_node("auto").gpus > 0, reason="this machine has a GPU")
+
+
+def test_the_simulated_gpu_agrees_with_the_cpu():
+    command = [sys.executable, "-m", "tests.simulated_gpu", "gpu-check", "tiny", "--tokens", "200"]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("agrees") == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs NVIDIA's compiler")
+@pytest.mark.parametrize("architecture", [(8, 0), (9, 0)])
+def test_the_kernels_compile_for_real_gpus_in_fp32(architecture, monkeypatch):
+    from numba import cuda
+
+    from algorithms.cuda import KERNELS, for_cuda
+
+    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: Mock(compute_capability=architecture))
+    gram = Gram(32)
+    gram.add(np.eye(32))
+    gptq.Solver(gram, np.ones(32, np.float32), Grid(4, 32, False, np.dtype(np.float32))).quantize(np.eye(32))
+    for name in KERNELS:
+        code, _ = cuda.compile_ptx(for_cuda(name).py_func, getattr(kernels, name).signatures[0], cc=architecture)
+        assert f".target sm_{architecture[0]}0" in code
+        assert "%tid.x" in code
+        assert ".f64" not in code
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_scales_rounded_by_arithmetic_equal_a_cast(dtype):
+    random = np.random.default_rng(0)
+    scales = (random.choice([-1, 1], 10_000) * 10 ** random.uniform(-7, 4.8, 10_000)).astype(np.float32)
+    rounded = fitting._as_stored(scales, np.dtype(dtype), np)
+    assert rounded.dtype == np.float32
+    assert np.array_equal(rounded, scales.astype(dtype).astype(np.float32))
+
+
+@without_gpu
+def test_a_runtime_that_falls_back_to_the_cpu_is_an_error():
+    device = Device()
+    device.name = "cuda"
+    with pytest.raises(InputError, match="fell back to the CPU"):
+        matrix_product(8, device)
+
+
+@without_gpu
+def test_asking_for_a_gpu_that_is_not_there_exits_2(model, out):
+    for result in (cli("gpu-check"), cli("quantize", model, out, "--method", "rtn", "--device", "cuda")):
+        assert result.returncode == 2
+        assert "`gpu` extra" in result.stderr
