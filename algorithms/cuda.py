@@ -21,10 +21,17 @@ def own_columns(count: int) -> range:
     return range(cuda.grid(1), count, cuda.gridsize(1))  # type: ignore[call-arg]
 
 
+@cuda.jit(device=True)
+def nearest(value: float) -> np.float32:
+    """Ties go to even, as with `np.rint`, which Numba cannot compile for a GPU."""
+    return np.float32(round(value))
+
+
 @cache
 def for_cuda(name: str) -> Any:
     source = getattr(kernels, name).py_func
-    return cuda.jit(FunctionType(source.__code__, source.__globals__ | {"columns": own_columns}, name))
+    names = source.__globals__ | {"columns": own_columns, "nearest": nearest}
+    return cuda.jit(FunctionType(source.__code__, names, name))
 
 
 class CudaDevice(Device):

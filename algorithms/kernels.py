@@ -9,6 +9,7 @@ import numpy as np
 
 kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"nnan", "ninf", "nsz", "contract"})
 columns = range
+nearest = np.rint
 
 ZERO = np.float32(0)
 HALF = np.float32(0.5)
@@ -51,14 +52,14 @@ def search_ranges(
             for j in columns(n):
                 inverse[j] = ONE / (span[j] * factor)
             for j in columns(n):
-                centred = np.rint((top - (low[j] + high[j]) * inverse[j]) * HALF)
+                centred = nearest((top - (low[j] + high[j]) * inverse[j]) * HALF)
                 zero[j] = middle if symmetric else min(max(centred, ZERO), top)
                 error[j] = ZERO
             for k in range(block_size if len(factors) > 1 else 0):
                 weight = importance[b, k] * factor * factor
                 for j in columns(n):
                     exact = W[b, k, j] * inverse[j] + zero[j]
-                    miss = exact - min(max(np.rint(exact), ZERO), top)
+                    miss = exact - min(max(nearest(exact), ZERO), top)
                     error[j] += weight * miss * miss
             for j in columns(n):
                 if f == 0 or error[j] < least[j]:
@@ -73,7 +74,7 @@ def round_blocks(W: np.ndarray, scales: np.ndarray, zeros: np.ndarray, top: np.f
     for b in range(blocks):
         for k in range(block_size):
             for j in range(n):
-                code = np.rint(W[b, k, j] / scales[b, j]) + np.float32(zeros[b, j])
+                code = nearest(W[b, k, j] / scales[b, j]) + np.float32(zeros[b, j])
                 codes[b, k, j] = np.int32(min(max(code, ZERO), top))
 
 
@@ -102,7 +103,7 @@ def round_with_feedback(
                 target[j] += share * updated[i, j]
         for j in columns(n):
             zero = np.float32(zeros[j])
-            code = min(max(np.rint(target[j] / scales[j]) + zero, ZERO), top)
+            code = min(max(nearest(target[j] / scales[j]) + zero, ZERO), top)
             codes[k, j] = np.int32(code)
             target[j] = (code - zero) * scales[j]
         for j in columns(n):

@@ -51,7 +51,8 @@ def first_wave(plan: Plan, fastest: Worker) -> list[SimulatedTask]:
         task = SimulatedTask(part.cost, batches if part.tokens_run else 0, share)
         if part.shard.sites:
             calibration, solve = costs.handover_costs(part.shard, part.tokens_run, load)
-            task = replace(task, halves=(SimulatedTask(calibration, batches), SimulatedTask(solve)))
+            share *= fastest.seconds(part.cost) / fastest.seconds(calibration)
+            task = replace(task, halves=(SimulatedTask(calibration, batches, share), SimulatedTask(solve)))
         tasks.append(task)
     return tasks
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from pipeline import estimate, gate, units
-from pipeline.costs import Workload
+from pipeline.costs import PROCESS_BYTES, Workload
 from pipeline.delivery import Output, described
 from pipeline.errors import GateError, JobError
 from pipeline.export import exported
@@ -123,7 +123,7 @@ class _Run:
                         f"{units.size(task.cost.memory)}. Use larger machines, fewer --workers or a shorter --seq-len."
                     ) from None
                 self.progress.say(f"The work on {task.label} {error}; cutting shards of its size in two")
-                limit = min(limit, task.cost.memory - 1)
+                limit = min(limit, PROCESS_BYTES + int(0.9 * (task.cost.memory - PROCESS_BYTES)))
             except (OvertakenError, DamagedError, FileNotFoundError) as error:
                 if report := self.output.finished(self.key):
                     return report

@@ -5,6 +5,7 @@ waves that each held the cores the other's first shard needed would wait for eve
 """
 
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -44,8 +45,12 @@ class Agent:
         return self._threads * speed.core_gflops(), speed.gflops(self._device) if self._gpu else 0
 
     def run(self, number: int, task: Any) -> Any:
+        """The task's result or its exception, so that any error that Ray raises is about the worker."""
         try:
             return task.run(self._context(number))
+        except Exception as error:
+            error.add_note(f"On the worker: {traceback.format_exc()}")
+            return error.with_traceback(None)
         finally:
             self._device.release()
 
@@ -183,8 +188,7 @@ class RayPool:
         try:
             return ray.get(reference)
         except ray.exceptions.RayTaskError as error:
-            error.cause.add_note(error.traceback_str)
-            return error.cause
+            return error  # the task or its outcome could not be sent
         except ray.exceptions.RayError as error:
             self._employ(seat)
             if isinstance(error, ray.exceptions.OutOfMemoryError) or "running low on memory" in str(error):

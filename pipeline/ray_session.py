@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 from pipeline.fleet import Node
 from pipeline.storage import redacted
+from pipeline.version import build
 from shards.errors import InputError
 
 OBJECT_STORE_BYTES = 100 * 2**20  # only descriptions of tasks pass through it
@@ -34,6 +35,10 @@ def joined() -> Iterator[None]:
     with _environment(DRIVER_SETTINGS):
         import ray
 
+        # Nodes that share a disk each unpack the job's folder again as it connects, so our code is read before that.
+        import pipeline.ray_pool  # noqa: F401
+
+        build()
         if ray.is_initialized():
             yield
             return

@@ -3,6 +3,7 @@
 import io
 import posixpath
 import random
+import re
 import tempfile
 import time
 import uuid
@@ -33,6 +34,8 @@ CREDENTIAL_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNo
 
 @cache
 def _connect(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    if re.match(r"s3a?://[^/]*:.*@", url):
+        raise InputError(f"{redacted(url)} has credentials in it. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
     try:
         # A cached listing would hide what other workers have written since.
         filesystem, path = fsspec.core.url_to_fs(url, use_listings_cache=False)

@@ -144,9 +144,9 @@ class Scheduler:
                 self._start(index, worker)
 
     def _start(self, index: int, worker: Worker) -> None:
+        self._pool.start(worker, self._tasks[index])
         self._pending.remove(index)
         self._running[worker] = index
-        self._pool.start(worker, self._tasks[index])
 
     def _offer_solve(self, index: int, worker: Worker, crew: Sequence[Worker], workers: Sequence[Worker]) -> None:
         """Leave a task's solve to a worker outside the crew, if that frees `worker` sooner and ends in time."""

@@ -15,6 +15,7 @@ from shards.tensors import Stored
 
 FORMAT = "shardquant-1"
 BATCH_TOKENS = 512
+SEAL_BYTES = 8
 IDS = ""  # no graph value has this name
 Row = dict[str, np.ndarray]
 
@@ -53,7 +54,7 @@ class Lane:
         for row in rows:
             for array in row.values():
                 np.save(content, array, allow_pickle=False)
-        (self.folder / str(cut)).write(str(index), [content.getbuffer(), xxhash.xxh3_64_digest(content.getbuffer())])
+        (self.folder / str(cut)).write(str(index), _sealed(content.getbuffer()))
 
     def get(self, cut: int, index: int) -> list[Row] | None:
         """None until the batch has been written."""
@@ -61,7 +62,7 @@ class Lane:
             content = (self.folder / str(cut)).read(str(index))
         except FileNotFoundError:
             return None
-        if xxhash.xxh3_64_digest(memoryview(content)[:-8]) != content[-8:]:
+        if not _is_intact(content):
             (self.folder / str(cut)).remove([str(index)])
             raise DamagedError(self.folder.label(f"{cut}/{index}"))
         file = io.BytesIO(content)
@@ -129,17 +130,17 @@ class Solutions:
 
     def mark(self, span: range, tensors: dict[str, Any], rounded: list[str], seconds: float) -> None:
         marker = tensors | {"rounded": rounded, "seconds": seconds}
-        self.folder.write(_marker(span), [json.dumps(marker).encode()])
+        self.folder.write(_marker(span), _sealed(json.dumps(marker).encode()))
 
     def spans(self) -> set[range]:
-        names = (name.removesuffix(".json") for name in self.folder.listing() if name.endswith(".json"))
+        names = (name.removesuffix(".done") for name in self.folder.listing() if name.endswith(".done"))
         return {range(*map(int, name.split("-"))) for name in names}
 
     def get(self, span: range) -> Solution:
-        try:
-            marker = json.loads(self.folder.read(_marker(span)))
-        except (ValueError, FileNotFoundError):
-            raise DamagedError(_marker(span)) from None
+        content = self.folder.read(_marker(span))
+        if not _is_intact(content):
+            raise DamagedError(_marker(span))
+        marker = json.loads(content[:-SEAL_BYTES])
         tensors = {
             key: Stored(key, np.dtype(np.uint8), (size,), size, marker["file"], offset, digest=digest)
             for key, (offset, size, digest) in marker["tensors"].items()
@@ -154,11 +155,20 @@ class Solutions:
 
     def forget(self, damaged: str) -> None:
         """Have the shard that a damaged file belongs to solved again."""
-        self.folder.remove([damaged.partition(".")[0] + ".json"])
+        self.folder.remove([damaged.partition(".")[0] + ".done"])
+
+
+def _sealed(content: bytes | memoryview) -> list[bytes | memoryview]:
+    """Checkpoints are not flushed to disk, so a power cut can leave one damaged."""
+    return [content, xxhash.xxh3_64_digest(content)]
+
+
+def _is_intact(sealed: bytes) -> bool:
+    return xxhash.xxh3_64_digest(memoryview(sealed)[:-SEAL_BYTES]) == sealed[-SEAL_BYTES:]
 
 
 def _marker(span: range) -> str:
-    return f"{span.start}-{span.stop}.json"
+    return f"{span.start}-{span.stop}.done"
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """The product's version."""
 
 import hashlib
+from functools import cache
 from pathlib import Path
 
 __version__ = "0.1.0"
 
 
+@cache
 def build() -> str:
     """The version and a digest of the code that workers run, since two checkouts of one version can differ."""
     root = Path(__file__).parent.parent

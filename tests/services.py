@@ -8,6 +8,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -152,7 +153,13 @@ def ray_cluster(home, environment, python=sys.executable):
     )
     command = [python, Path(__file__).with_name("cluster_host.py"), *map(str, free_ports(1))]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=os.environ | settings, cwd=home, text=True, **pipes) as host:
+    # A short folder of its own: sockets' paths are limited, and Ray's default would capture other programs' ray.init().
+    with (
+        tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as sockets,
+        subprocess.Popen(
+            command, env=os.environ | settings | {"RAY_TMPDIR": sockets}, cwd=home, text=True, **pipes
+        ) as host,
+    ):
         try:
             yield Cluster(host, settings)
         finally:

@@ -4,8 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from tests import graphs
 from tests.helpers import COMMAND, ROOT, SHORT_FLAGS, cli, wait_for
 
 
@@ -52,6 +54,13 @@ def test_a_failed_job_fails_the_submit_with_our_status_and_cause(cluster, url):
     assert (
         result.stdout.strip().splitlines()[-1].startswith("shardquant: exit status 2: out is inside the job's working")
     )
+
+
+def test_an_error_on_a_worker_reaches_the_user_as_it_is(cluster, s3, tmp_path):
+    url = s3.folder(model=graphs.products(tmp_path, [np.ones((64, 64)), np.full((64, 64), np.nan)]))
+    result = cli("quantize", f"{url}/model", f"{url}/out", "--method", "rtn", "--no-validate", env=cluster.environment)
+    assert result.returncode == 2
+    assert result.stderr.splitlines()[-1].endswith("holds NaN or infinite values. Export the model again.")
 
 
 def test_a_wrong_token_is_refused(cluster, url):

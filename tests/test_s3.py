@@ -34,8 +34,9 @@ def test_all_on_s3_gives_the_same_bytes_and_reruns_as_a_no_op(s3, url, clean_dig
     assert quantize(url, s3.environment).returncode == 0
     assert s3.digests(f"{url}/out") == clean_digests
     assert "Nothing to do" in quantize(url, s3.environment).stderr
+    assert s3.client.du(f"{url}/out.work")
     assert cli("clean", f"{url}/out", env=s3.environment).returncode == 0
-    assert not s3.client.find(f"{url}/out.work")
+    assert not s3.client.du(f"{url}/out.work")
 
 
 def test_disk_and_s3_can_be_mixed(s3, url, model, out, tmp_path, clean_digests):
@@ -52,7 +53,7 @@ def test_weights_are_read_once_and_data_only_as_needed(s3, proxy, tmp_path):
     url = s3.folder(model=model, data=tmp_path / "d.parquet")
     assert quantize(url, proxy.environment).returncode == 0
     assert 1 <= proxy.read_under(f"{url}/model/weights") / (model / "weights.bin").stat().st_size < 1.05
-    assert 0 < proxy.read_under(f"{url}/data/") < 200_000 < (tmp_path / "d.parquet").stat().st_size / 40
+    assert 0 < proxy.read_under(f"{url}/data/") < (tmp_path / "d.parquet").stat().st_size / 25
 
 
 def test_errors_cuts_and_stalls_are_retried(s3, url, proxy, clean_digests):

@@ -34,7 +34,7 @@ def test_more_workers_shorten_the_wave(count, efficiency):
 def test_a_much_slower_worker_never_lengthens_the_job(seed):
     draw = random.Random(seed)
     solve = SimulatedTask(Cost(GIB, flops=1e12))
-    halved = replace(LAYER, halves=(SimulatedTask(Cost(GIB, flops=9.2e12), 128), solve))
+    halved = replace(LAYER, halves=(SimulatedTask(Cost(GIB, flops=9.2e12), 128, 9 / 9.2), solve))
     tasks = [draw.choice([LAYER, halved, solve])] * draw.randint(1, 80) + [solve] * draw.randint(0, 5)
     fast = workers(draw.randint(1, 32))
     assert simulate(tasks, [*workers(1, gflops=5), *fast]) <= simulate(tasks, fast) * (1 + 1e-9)
