@@ -8,8 +8,8 @@ from shards import nbits
 from shards.spec import Shard
 
 PROCESS_BYTES = 270 * 2**20  # Python and the libraries
-BAND_BYTES = 48 * 2**20
-GPTQ_SECONDS_PER_WEIGHT = 14e-9
+BAND_BYTES = 24 * 2**20
+GPTQ_SECONDS_PER_WEIGHT = 10e-9
 RTN_SECONDS_PER_WEIGHT = 2e-9
 SECONDS_PER_BYTE = 0.5e-9  # to read or write
 SECONDS_PER_REMOTE_BYTE = 2e-9  # assumed, for object storage
@@ -45,7 +45,7 @@ def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> C
     loops += RTN_SECONDS_PER_WEIGHT * sum(w.k * w.n for w in plain)
     loops += SECONDS_PER_ACTIVATION * tokens_run * sum(n for _, n in shard.products)
     moved = held + 2 * tokens_run * carried_bytes(shard)
-    memory = PROCESS_BYTES + held + grams + max([running, *solving, *rounding])
+    memory = PROCESS_BYTES + held + grams + running + max([0, *solving, *rounding])
     return Cost(memory, flops, loops, SECONDS_PER_BYTE * moved, suits_gpu=True)
 
 

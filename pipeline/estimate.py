@@ -14,8 +14,8 @@ from pipeline.stitch import file_count
 from pipeline.storage import Folder, LocalFolder
 from shards.errors import InputError
 
-START_SECONDS = 2.0  # imports and planning
-RAY_SECONDS = 6.0
+START_SECONDS = 1.6  # imports and planning
+RAY_SECONDS = 8.0
 SHORT_SECONDS = 60
 SMALL_BYTES = 2**30
 
