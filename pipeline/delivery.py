@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from pipeline.report import REPORT_FILE, File, Report
 from pipeline.source import GRAPH_FILE, Source
 from pipeline.stage import OvertakenError
-from pipeline.storage import PARTIAL, Folder, LocalFolder
+from pipeline.storage import PARTIALS, Folder, LocalFolder
 from pipeline.tasks import DATA_FILES
 from shards.errors import InputError
 
@@ -28,7 +28,7 @@ def described(content: bytes) -> File:
 class Output:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._leftovers = {name for name in folder.listing() if fnmatch(name, DATA_FILES) or fnmatch(name, PARTIAL)}
+        self._leftovers = {name for name in folder.listing() if fnmatch(name, DATA_FILES) or fnmatch(name, PARTIALS)}
 
     def check(self, source: Source) -> None:
         """Refuse a folder in which a file that is not an earlier output would be replaced."""

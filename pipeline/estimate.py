@@ -24,9 +24,14 @@ def staffing_for(job: Job, plan: Plan) -> Staffing:
     return Staffing(plan.worker_bytes, job.workers, job.threads, job.device != "cpu" and plan.decoder is not None)
 
 
-def memory_limit(job: Job, nodes: Sequence[Node]) -> int:
-    largest = max(node.memory for node in nodes)
-    return min(largest, job.worker_memory or largest)
+def memory_limits(job: Job, nodes: Sequence[Node]) -> tuple[int, int]:
+    """What to cut shards to, so that most workers can calibrate; and the most that any worker has."""
+    workers = workers_on(
+        [(node, 1, node.gpus) for node in nodes], Staffing(1, job.workers, job.threads, job.device != "cpu")
+    )
+    sizes = sorted(worker.memory for worker in [worker for worker in workers if worker.gpu_gflops] or workers)
+    most = max(worker.memory for worker in workers)
+    return min(sizes[(len(sizes) - 1) // 2], job.worker_memory or most), min(most, job.worker_memory or most)
 
 
 def workers_on(nodes: Sequence[tuple[Node, float, float]], staffing: Staffing) -> list[Worker]:

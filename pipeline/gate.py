@@ -97,7 +97,7 @@ def _check_whole_model(
 ) -> tuple[str, Divergence]:
     assert plan.decoder is not None
     cost = costs.whole_model_cost(plan.output_bytes)
-    if cost.memory > crew.memory:
+    if cost.memory > min(crew.memory, max((worker.memory for worker in crew.pool.workers()), default=crew.memory)):
         return f"skipped: the whole model needs {units.size(cost.memory)} on one worker", Divergence()
     task = WholeModelTask("the whole model", cost, staging, list(files), plan.decoder, max(samples.gate, key=len))
     (steps,) = crew.run("Decoding", [task])

@@ -19,6 +19,7 @@ from pipeline.report import File, Report, ShardResult, Tokens, Validation
 from pipeline.samples import Rows, Samples, choose_samples, count_tokens
 from pipeline.scheduler import OutOfMemoryError
 from pipeline.settings import Job
+from pipeline.shard_task import ShardTask
 from pipeline.source import GRAPH_FILE, Source, find_graph, open_source
 from pipeline.stage import Crew, OvertakenError
 from pipeline.stitch import stitch
@@ -65,7 +66,7 @@ class _Run:
     started: float
 
     def __post_init__(self) -> None:
-        self.fingerprint = self.source.fingerprint()
+        self.fingerprint, self.glimpses = self.source.fingerprint(), self.source.glimpses
         solve_key = key_of(
             RECIPE, self.fingerprint, self._settings(SOLVE_SETTINGS), key_of_rows(self.samples.calibration)
         )
@@ -86,18 +87,21 @@ class _Run:
         self.output.check(self.source)
         self.solved_before = self.solutions.spans()
         with open_venue(self.job, self.progress) as venue:
-            limit = estimate.memory_limit(self.job, venue.nodes)
+            limit, most = estimate.memory_limits(self.job, venue.nodes)
             plan = planner.plan(self._load, limit, self.solved_before)
-            estimate.check_memory(plan, limit)
+            estimate.check_memory(plan, most)
             stored = sum((self.solutions.folder.listing() | self.calibration.lane.folder.listing(deep=True)).values())
             estimate.check_disk(plan, venue.worker_count(plan), self.store.home, self.output.folder, stored)
             self._announce(plan)
             # A node sees the same store only if it finds a file that this run has just written.
             self.staging.write(PRESENCE_FILE, [b"."])
-            visible = [(self.source.folder, name) for name in self.source.data_sizes] + [(self.staging, PRESENCE_FILE)]
+            visible = [
+                (self.source.folder, self.glimpses),
+                (self.staging, {PRESENCE_FILE: self.staging.glimpse(PRESENCE_FILE)}),
+            ]
             try:
                 with venue.pool(plan, visible) as pool:
-                    report = self._persist(plan, Crew(pool, self.progress, limit))
+                    report = self._persist(plan, Crew(pool, self.progress, most), limit)
             except Exception:
                 # A run of the same job that ends first clears the store under this one.
                 if not (report := self.output.finished(self.key)):
@@ -108,16 +112,16 @@ class _Run:
         self.store.staging(self.key).remove_all()
         return report
 
-    def _persist(self, plan: Plan, crew: Crew) -> Report:
+    def _persist(self, plan: Plan, crew: Crew, limit: int) -> Report:
         """Attempt the job until it ends, looking at the store afresh after each setback that this can repair."""
-        limit, fruitless = crew.memory, 0
+        fruitless = 0
         while True:
             solved = self.solutions.spans()
             try:
                 return self._attempt(plan, crew)
             except OutOfMemoryError as error:
                 task = error.task
-                if len(getattr(task, "span", ())) < 2 or getattr(task, "solutions", None) is None:
+                if not (isinstance(task, ShardTask) and len(task.span) > 1 and (task.solutions or task.statistics)):
                     raise InputError(
                         f"The work on {task.label} {error}, and cannot be cut smaller. It needs about "
                         f"{units.size(task.cost.memory)}. Use larger machines, fewer --workers or a shorter --seq-len."
@@ -141,7 +145,7 @@ class _Run:
 
     def _attempt(self, plan: Plan, crew: Crew) -> Report:
         weights = self.source.folder
-        solve_shards(plan, weights, self.solutions, self.calibration, self.reference, crew)
+        solve_shards(plan, self.source, self.solutions, self.calibration, self.reference, crew)
         self.calibration.lane.folder.remove_all()
         solved = {part.span: self.solutions.get(part.span) for part in plan.parts if part.shard.weights}
         files = stitch(plan, weights, self.solutions, list(solved.values()), self.staging, crew)

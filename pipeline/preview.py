@@ -29,8 +29,8 @@ def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
     load = Workload((job.samples or DEFAULT_SAMPLES) * length * job.calibrated, GATE_TOKENS * job.validate, length)
     nodes = [node for group in fleet for node in _parse_nodes(group)] or [_this_machine(job)]
     nodes.sort(key=lambda entry: (-entry[0].gpus, -entry[0].cores))
-    limit = estimate.memory_limit(job, [node for node, *_ in nodes])
-    plan = planner.plan(load, limit)
+    cut_to, limit = estimate.memory_limits(job, [node for node, *_ in nodes])
+    plan = planner.plan(load, cut_to)
     estimate.check_memory(plan, limit)
     workers = estimate.workers_on(nodes, estimate.staffing_for(job, plan))
     in_process = not fleet and not nodes[0][0].gpus and estimate.runs_in_process(job, plan, workers)

@@ -26,7 +26,7 @@ from shards.errors import InputError
 NODE_ID = "ray.io/node-id"
 GATHERING = 20  # seconds that the first worker waits for the others, lest a slow one lead the wave
 FAILED_STARTS_ALLOWED = 3
-Visible = list[tuple[Folder, str]]
+Visible = list[tuple[Folder, dict[str, str]]]  # files' glimpses, by folder and name
 
 
 class Agent:
@@ -114,9 +114,13 @@ def _inspection(expected: str, visible: Visible) -> Callable[[], str | None]:
             import pipeline.ray_pool  # noqa: F401
         except ImportError as error:
             return f"cannot import shardquant {expected} ({error}). Install it, or submit with its runtime-env.yaml."
-        for folder, name in pickle.loads(pickled):
-            if folder.size(name) is None:
-                return f"cannot see {folder.label()}. Use object storage such as s3://, or a disk that all nodes mount."
+        remedy = "Use object storage such as s3://, or a disk that all nodes mount."
+        for folder, glimpses in pickle.loads(pickled):
+            for name, glimpse in glimpses.items():
+                if folder.size(name) is None:
+                    return f"cannot see {folder.label()}. {remedy}"
+                if folder.glimpse(name) != glimpse:
+                    return f"has another file than the driver at {folder.label(name)}. {remedy}"
         return None
 
     return inspect
@@ -126,7 +130,8 @@ class RayPool:
     def __init__(self, staffing: Staffing, visible: Visible, say: Callable[[str], None]) -> None:
         self._staffing = staffing
         self._say = say
-        self._inspect = ray.remote(num_cpus=0, max_retries=FAILED_STARTS_ALLOWED)(_inspection(version.build(), visible))
+        retried = ray.remote(num_cpus=0, max_retries=FAILED_STARTS_ALLOWED, retry_exceptions=True)
+        self._inspect = retried(_inspection(version.build(), visible))
         self._inspections: dict[str, Any] = {}
         self._unfit: dict[str, str] = {}
         self._seats: list[Seat] = []
@@ -190,7 +195,10 @@ class RayPool:
         except ray.exceptions.RayTaskError as error:
             return error  # the task or its outcome could not be sent
         except ray.exceptions.RayError as error:
-            self._employ(seat)
+            # Ray takes seconds to notice a dead node, so its idle workers must prove themselves again too.
+            for other in self._seats:
+                if other.node_id == seat.node_id and other.worker and not other.running:
+                    self._employ(other)
             if isinstance(error, ray.exceptions.OutOfMemoryError) or "running low on memory" in str(error):
                 return MemoryError()
             return CrashedError() if seat.node_id in live_nodes() else LostError()

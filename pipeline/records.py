@@ -28,7 +28,10 @@ def record_batches(url: str) -> Iterator[tuple[str, pa.RecordBatch]]:
     for name in names:
         label = folder.label(name)
         try:
-            with folder.open(name) as stored, compr[infer_compression(name.lower())](stored, mode="rb") as file:
+            with (
+                folder.open(name) as stored,
+                compr[infer_compression(redacted(name).lower())](stored, mode="rb") as file,
+            ):
                 for batch in READERS[_suffix(name)](file, label):
                     yield label, batch.rename_columns([_plain(column) for column in batch.column_names])
         except (pa.ArrowException, OSError, EOFError, ValueError, RecursionError) as error:
@@ -60,7 +63,7 @@ def _files(url: str) -> tuple[Folder, list[str]]:
 
 
 def _suffix(name: str) -> str:
-    path = PurePosixPath(name.lower())
+    path = PurePosixPath(redacted(name).lower())  # a signed link has a query after its name
     return (path.with_suffix("") if infer_compression(path.name) else path).suffix
 
 

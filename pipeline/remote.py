@@ -28,7 +28,17 @@ ATTEMPTS = 6
 FIRST_PAUSE = 0.25
 PART = 16 * 2**20
 PARTS_IN_FLIGHT = 4
-VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "last_modified", "created")
+VERSION_KEYS = (
+    "ETag",
+    "etag",
+    "md5Hash",
+    "blob_id",
+    "mtime",
+    "LastModified",
+    "last_modified",
+    "Last-Modified",
+    "created",
+)
 CREDENTIAL_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
 
 
@@ -86,9 +96,13 @@ class RemoteFolder(Folder):
         return {}
 
     def fingerprint(self, name: str) -> str:
-        info = self._call(name, lambda: self._fs.info(self._full(name)))
+        seen = self.glimpse(name)
         # With nothing to tell versions apart, no checkpoint may be reused.
-        return f"{info['size']} {next((info[key] for key in VERSION_KEYS if info.get(key)), _process_token())}"
+        return f"{seen} {_process_token()}" if seen.endswith(" None") else seen
+
+    def glimpse(self, name: str) -> str:
+        info = self._call(name, lambda: self._fs.info(self._full(name)))
+        return f"{info['size']} {next((info[key] for key in VERSION_KEYS if info.get(key)), None)}"
 
     def read(self, name: str) -> bytes:
         return self._call(name, lambda: self._fs.cat_file(self._full(name)))
@@ -135,7 +149,7 @@ class RemoteFolder(Folder):
                 self._publish(directory / name, name)
 
     def check_writable(self) -> None:
-        probe = PARTIAL.replace("*", uuid.uuid4().hex)
+        probe = PARTIAL.format(uuid.uuid4().hex)
         try:
             if "s3" in self._fs.protocol:  # some servers would create a misspelt bucket
                 self._call("", lambda: self._fs.call_s3("head_bucket", Bucket=self._fs.split_path(self.path)[0]))
@@ -157,7 +171,7 @@ class RemoteFolder(Folder):
         self._call(name, lambda: self._fs.put_file(str(draft), self._full(name), **options))
 
     def _full(self, name: str) -> str:
-        return posixpath.normpath(f"{self.path}/{name}") if self.path else name
+        return posixpath.join(self.path, posixpath.normpath(name)) if name else self.path
 
     def _call(self, name: str, request: Callable[[], Result]) -> Result:
         for attempt in range(ATTEMPTS):

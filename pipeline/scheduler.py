@@ -16,6 +16,7 @@ from pipeline.fleet import Cost, Worker
 CRASHES_ALLOWED = 3
 LOSSES_ALLOWED = 20
 PATIENCE = 30 * 60  # seconds to wait for a worker, which is ample to replace a spot machine
+PATIENCE_WITH_SMALL_WORKERS = 5 * 60
 CLEARLY_FASTER = 1.5
 
 
@@ -80,11 +81,8 @@ class Scheduler:
                 self._dispatch()
                 if self._running:
                     last_active = time.monotonic()
-                elif time.monotonic() - last_active > PATIENCE:
-                    need = units.size(self._tasks[self._pending[0]].cost.memory)
-                    raise JobError(
-                        f"No worker with {need} came for {units.duration(PATIENCE)}. Add one, and run again."
-                    )
+                else:
+                    self._check_patience(time.monotonic() - last_active)
                 for index, worker, outcome in self._ended():
                     if isinstance(outcome, BaseException):
                         self._retry(index, worker, outcome)
@@ -98,6 +96,12 @@ class Scheduler:
         except Exception:
             self._drain()
             raise
+
+    def _check_patience(self, idle_seconds: float) -> None:
+        if idle_seconds > PATIENCE_WITH_SMALL_WORKERS and self._pool.workers():
+            raise OutOfMemoryError(self._tasks[self._pending[0]], "fits none of the workers that are left")
+        if idle_seconds > PATIENCE:
+            raise JobError(f"No worker came for {units.duration(PATIENCE)}. Add one, and run again to resume.")
 
     def _ended(self) -> list[tuple[int, Worker, Any]]:
         ended = [(self._running.pop(worker), worker, outcome) for worker, outcome in self._pool.wait()]
@@ -161,9 +165,9 @@ class Scheduler:
             self._tasks[index], self._second_halves[index] = halves
 
     def _make_room(self, index: int, crew: Sequence[Worker]) -> None:
-        waiting = [
-            worker for worker in crew if self._running[worker] > index and self._tasks[self._running[worker]].in_wave
-        ]
+        """Cancel the highest task that waits on this one. With no crew, that goes on until none is left to wait."""
+        later = [other for other in self._wave([*self._running.values()]) if other > index]
+        waiting = [worker for worker in crew or self._running if self._running[worker] in later]
         if waiting and not self._cancelling:
             highest = max(waiting, key=self._running.__getitem__)
             self._cancelling.add(highest)

@@ -67,7 +67,7 @@ class Job:
     workers: int | None = Field(None, ge=1, description="At most this many workers.")
     threads: int | None = Field(None, ge=1, description="Threads for each worker.  [default: from its node's cores]")
     worker_memory: ByteSize | None = Field(
-        None, gt=0, description="Cut shards to fit this size, such as 8GiB.  [default: the largest node's memory]"
+        None, gt=0, description="Cut shards to fit this size, such as 8GiB.  [default: what the nodes have]"
     )
     device: Annotated[Literal["auto", "cpu", "cuda"], Choice] = Field(
         "auto", description="What calibrates and solves. auto uses the GPUs that the cluster or CuPy reports."

@@ -1,9 +1,9 @@
 """The work on one shard: pass batches through it, sum its statistics, solve it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -45,6 +45,7 @@ class ShardTask:
     passes: Sequence[Pass]
     solutions: Solutions | None
     quantized: bool = False
+    glimpses: Mapping[str, str] = field(default_factory=dict)  # of the source's files, as the job found them
     statistics: Statistics | None = None
     halves: "tuple[ShardTask, ShardTask] | None" = None
 
@@ -79,7 +80,14 @@ class ShardTask:
 
         tensors = solutions.put_tensors(self.span, solved())
         rounded = [weight.name for site in silent for weight in site.weights]
+        self._check_weights()
         solutions.mark(self.span, tensors, rounded, time.monotonic() - started)
+
+    def _check_weights(self) -> None:
+        """Nothing made from other bytes may be stored under this job's key, even if the driver dies."""
+        used = {tensor.location for tensor in (*self.shard.program.tensors, *(w.tensor for w in self.shard.weights))}
+        if any(self.weights.glimpse(name) != self.glimpses[name] for name in used & self.glimpses.keys()):
+            raise InputError(f"The model in {self.weights.label()} changed during the run. Run again.")
 
     def _fetch_grams(self, reader: Reader, context: Context) -> dict[str, Gram]:
         if self.statistics is None:
@@ -94,6 +102,7 @@ class ShardTask:
         assert self.decoder is not None
         device = context.cpu if self.quantized else context.device
         runner = Runner(self.shard.program, self.decoder, reader, device, packed=self.quantized)
+        self._check_weights()
         grams: dict[str, Gram] = {}
         for one_pass in self.passes:
             measured = {site.activation: Gram(site.k, device) for site in self.shard.sites if one_pass.calibrates}

@@ -6,6 +6,7 @@ import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -66,6 +67,10 @@ class Source:
     @property
     def size(self) -> int:
         return len(self.graph_content) + sum(self.data_sizes.values())
+
+    @cached_property
+    def glimpses(self) -> dict[str, str]:
+        return {name: self.folder.glimpse(name) for name in self.data_sizes}
 
     def fingerprint(self) -> list[str]:
         return [xxhash.xxh3_128_hexdigest(self.graph_content), *map(self.folder.fingerprint, self.data_sizes)]

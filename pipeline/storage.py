@@ -18,14 +18,17 @@ import xxhash
 from pipeline.report import File
 from shards.errors import InputError
 
-PARTIAL = ".*.partial"
+PARTIAL = ".{}.partial"
+PARTIALS = PARTIAL.format("[0-9a-f]" * 32)
 HASHED_UP_TO = 2**28
+GLIMPSES = 64
 Chunks = Iterable[bytes | memoryview]
 
 
 def redacted(text: str) -> str:
     """`text` without the credentials and signatures that URLs can carry."""
-    return re.sub(r"(://[^\s?]*)\?[\w-]+=\S*", r"\1", re.sub(r"://[^\s/]*:\S*@", "://", text))
+    text = re.sub(r"(:/+)(?:[^\s/]*:\S*|[^\s/]+)@", r"\1", text)
+    return re.sub(r"\?[\w-]+=[^\s'\")]*", "", text)
 
 
 def open_folder(url: str) -> "Folder":
@@ -64,6 +67,10 @@ class Folder(ABC):
     @abstractmethod
     def fingerprint(self, name: str) -> str:
         """Something that changes when the file does, and is quick to get."""
+
+    @abstractmethod
+    def glimpse(self, name: str) -> str:
+        """A weaker fingerprint, which is the same on every machine that has the same file."""
 
     @abstractmethod
     def read(self, name: str) -> bytes: ...
@@ -162,6 +169,15 @@ class LocalFolder(Folder):
             digest.update(chunk)
         return digest.hexdigest()
 
+    def glimpse(self, name: str) -> str:
+        digest = xxhash.xxh3_64()
+        with self.open(name) as file:
+            size = file.seek(0, os.SEEK_END)
+            for offset in range(0, size, size // GLIMPSES + 1):
+                file.seek(offset)
+                digest.update(file.read(256))
+        return f"{size} {digest.hexdigest()}"
+
     def read(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
 
@@ -216,7 +232,7 @@ class LocalFolder(Folder):
     @contextmanager
     def _draft(self) -> Iterator[Path]:
         self.path.mkdir(parents=True, exist_ok=True)
-        draft = self.path / PARTIAL.replace("*", uuid.uuid4().hex)
+        draft = self.path / PARTIAL.format(uuid.uuid4().hex)
         try:
             yield draft
         finally:

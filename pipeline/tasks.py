@@ -18,7 +18,8 @@ from shards.runtime import Runner
 from shards.spec import Program
 from shards.tensors import Reader
 
-DATA_FILES = "model.onnx.*.data"
+DATA_FILE = "model.onnx.{}.data"
+DATA_FILES = DATA_FILE.format("[0-9a-f]" * 12)
 
 
 @dataclass(frozen=True)
@@ -89,4 +90,4 @@ class StitchTask:
                 yield chunk
 
         # Named by content, so that a new model never overwrites the data of the one that it replaces.
-        return self.destination.write(lambda digest: DATA_FILES.replace("*", digest[:12]), content())
+        return self.destination.write(lambda digest: DATA_FILE.format(digest[:12]), content())

@@ -45,8 +45,8 @@ class Venue:
         return len(estimate.workers_on([(node, 1, 0) for node in self.nodes], estimate.staffing_for(self._job, plan)))
 
     @contextmanager
-    def pool(self, plan: Plan, visible: list[tuple[Folder, str]]) -> Iterator[Pool]:
-        """`visible` are files that every node must be able to see."""
+    def pool(self, plan: Plan, visible: list[tuple[Folder, dict[str, str]]]) -> Iterator[Pool]:
+        """`visible` are files that every node must see, with their glimpses."""
         staffing = estimate.staffing_for(self._job, plan)
         with ExitStack() as stack:
             if not self._is_cluster:

@@ -10,8 +10,8 @@ from pipeline import costs
 from pipeline.fleet import Cost
 from pipeline.plan import Part, Plan
 from pipeline.shard_task import Pass, ShardTask
+from pipeline.source import Source
 from pipeline.stage import Crew
-from pipeline.storage import Folder
 from pipeline.store import Lane, Solutions, Statistics, in_batches
 
 
@@ -23,9 +23,7 @@ class Route:
     rows: Sequence[np.ndarray]
 
 
-def solve_shards(
-    plan: Plan, weights: Folder, solutions: Solutions, calibration: Route, gate: Route, crew: Crew
-) -> None:
+def solve_shards(plan: Plan, source: Source, solutions: Solutions, calibration: Route, gate: Route, crew: Crew) -> None:
     parts, solved = plan.parts, solutions.spans()
     unsolved = {index for index, part in enumerate(parts) if part.shard.weights and part.span not in solved}
     measuring = {index for index in unsolved if parts[index].shard.sites}
@@ -43,7 +41,17 @@ def solve_shards(
             )
             cost = costs.shard_cost(part.shard, tokens, index in unsolved, plan.load)
             store = solutions if index in unsolved else None
-            task = ShardTask(f"shard {index}", cost, part.span, part.shard, weights, plan.decoder, passes, store)
+            task = ShardTask(
+                f"shard {index}",
+                cost,
+                part.span,
+                part.shard,
+                source.folder,
+                plan.decoder,
+                passes,
+                store,
+                glimpses=source.glimpses,
+            )
             if index in measuring:
                 task = replace(
                     task, halves=_halves(task, costs.handover_costs(part.shard, tokens, plan.load), calibration.lane)

@@ -82,3 +82,12 @@ def test_a_failed_run_keeps_the_earlier_output(model, tmp_path, out):
     with pytest.raises(InputError, match="NaN"):
         run(broken, out, **RTN)
     assert digests(out, "*") == earlier
+
+
+def test_files_that_only_look_like_ours_are_kept(model, out):
+    out.mkdir()
+    theirs = [out / "model.onnx.fp16.data", out / ".download.partial"]
+    for path in theirs:
+        path.write_text("precious")
+    run(model, out, **RTN)
+    assert all(path.read_text() == "precious" for path in theirs)

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 from pipeline import InputError, delivery, storage
@@ -216,3 +217,16 @@ def test_a_run_that_delivers_in_the_middle_of_anothers_delivery(model, out, monk
     run(model, out, **RTN)
     assert Output(LocalFolder(out)).finished()
     assert logits(out, [3, 4]).shape == (2, graphs.VOCABULARY)
+
+
+def test_a_shard_solved_from_changed_weights_is_not_stored(tmp_path, out, monkeypatch):
+    model, solve = graphs.products(tmp_path / "m", [np.ones((64, 64))]), solving.solve
+
+    def overwritten(*arguments):
+        (model / "weights.bin").write_bytes(bytes(64 * 64 * 4))
+        return solve(*arguments)
+
+    monkeypatch.setattr(solving, "solve", overwritten)
+    with pytest.raises(InputError, match="changed during the run"):
+        run(model, out, **RTN)
+    assert not list(tmp_path.rglob("*.done"))

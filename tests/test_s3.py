@@ -93,7 +93,13 @@ def test_unusable_storage_exits_2_before_the_work(s3, url, proxy, fault):
 
 
 @pytest.mark.parametrize(
-    "location", ["s3://key:hunter2@bucket/m", "http://user:hunter2@{}/m.onnx", "http://{}/m.onnx?sig=hunter2"]
+    "location",
+    [
+        "s3://key:hunter2@bucket/m",
+        "http://user:hunter2@{}/m.onnx",
+        "http://hunter2@{}/m.onnx",
+        "http://{}/m.onnx?sig=hunter2",
+    ],
 )
 def test_a_secret_in_a_url_is_not_printed(s3, out, location):
     result = cli(
@@ -101,3 +107,11 @@ def test_a_secret_in_a_url_is_not_printed(s3, out, location):
     )
     assert result.returncode
     assert "hunter2" not in result.stdout + result.stderr
+
+
+def test_a_presigned_link_is_read_and_not_shown(s3, url, model, out, clean_digests):
+    link = s3.client.url(f"{url}/data/rows.parquet")
+    result = cli("quantize", model, out, "--calibration", link, *SHORT_FLAGS)
+    assert result.returncode == 0, result.stderr
+    assert digests(out) == clean_digests
+    assert link.partition("?")[2] not in result.stderr + (out / "report.json").read_text()

@@ -124,3 +124,19 @@ def test_a_task_that_keeps_killing_its_worker_is_not_retried_for_ever():
     pool.wait = lambda: [(worker, CrashedError()) for worker, _ in wait()]
     with pytest.raises(OutOfMemoryError, match="killed its worker 4 times"):
         Scheduler(pool, [LAYER], print).run(lambda index, result: None)
+
+
+def test_losing_the_only_large_worker_does_not_hang(monkeypatch):
+    monkeypatch.setattr("pipeline.scheduler.PATIENCE_WITH_SMALL_WORKERS", 0)
+    (large,), pool = workers(1, memory=16 * GIB), UnreliablePool(0)
+    pool.alive, pool.draw.random, wait = [large, *workers(1)], lambda: 1, pool.wait
+
+    def lose_it_first():
+        pool.alive, pool.wait = pool.alive[1:], wait
+        del pool.running[large]
+        return [(large, LostError())]
+
+    pool.wait = lose_it_first
+    tasks = [replace(LAYER, label="0", cost=Cost(10 * GIB, 1)), replace(LAYER, label="1")]
+    with pytest.raises(OutOfMemoryError, match="fits none of the workers"):
+        Scheduler(pool, tasks, print).run(lambda index, result: None)
