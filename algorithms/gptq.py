@@ -17,6 +17,7 @@ from algorithms.tiles import tiles
 # A few huge channels dominate the mean diagonal, so the textbook's uniform damping drowns all the others.
 OWN_DAMPING = 0.1
 MEDIAN_DAMPING = 0.01
+SCARCITY_DAMPING = 0.5  # for each channel per token: few tokens show correlations that are only chance
 DAMPING_STEPS = (1, 10, 100)
 ROW_TILE = 512
 
@@ -31,7 +32,7 @@ class Solver:
         self._gains = grid.padded(gains[:, None])
         energy = grid.padded((gram.energy / gains**2)[:, None]).ravel()
         self._block_order, self._order = _group_aware_order(energy, size)
-        L = self._damped_factor(gram.H, gains, energy[self._order])
+        L = self._damped_factor(gram, gains, energy[self._order])
 
         corners = np.tril(device.to_host(xp.stack([L[block, block] for block in tiles(len(L), size)])))
         pivots = corners.diagonal(axis1=1, axis2=2)
@@ -48,15 +49,16 @@ class Solver:
         device.for_each(divide_by_corners, tiles(len(L), ROW_TILE))
         self._across_blocks = L
 
-    def _damped_factor(self, H: np.ndarray, gains: np.ndarray, energy: np.ndarray) -> np.ndarray:
+    def _damped_factor(self, gram: Gram, gains: np.ndarray, energy: np.ndarray) -> np.ndarray:
         device, xp = self._device, self._device.xp
         order, losses = xp.asarray(self._order), xp.asarray(1 / gains)
-        damping = OWN_DAMPING * energy + MEDIAN_DAMPING * np.median(energy[energy > 0])
+        own = max(OWN_DAMPING, SCARCITY_DAMPING * len(gains) / gram.tokens)
+        damping = own * energy + MEDIAN_DAMPING * np.median(energy[energy > 0])
         L = xp.zeros((len(energy), len(energy)), np.float32)
 
         def gather(rows: slice) -> None:
             L[rows, : rows.stop] = 0
-            device.kernels.gather_lower(H, order, losses, rows.start, L[rows])
+            device.kernels.gather_lower(gram.H, order, losses, rows.start, L[rows])
 
         for step in DAMPING_STEPS:
             device.for_each(gather, tiles(len(L), ROW_TILE))

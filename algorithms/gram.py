@@ -1,6 +1,6 @@
 """The running Gram matrix `H = XᵀX` of one activation."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,6 +15,7 @@ class Gram:
 
     def __init__(self, channels: int, device: Device = CPU) -> None:
         self.H = device.xp.zeros((channels, channels), np.float32)
+        self.tokens = 0
         self._device = device
 
     def add(self, X: np.ndarray) -> None:
@@ -28,6 +29,7 @@ class Gram:
                     self.H[rows, : rows.start] += X[:, rows].T @ X[:, : rows.start]
 
         self._device.for_each(add_band, tiles(len(self.H), TILE)[::-1])
+        self.tokens += len(X)
 
     @property
     def energy(self) -> np.ndarray:
@@ -39,12 +41,14 @@ class Gram:
         return bool(np.isfinite(self.energy).all())
 
     def bands(self) -> Iterator[np.ndarray]:
-        """The triangle in pieces, to carry to another machine."""
-        return (self._device.to_host(self.H[rows, : rows.stop]) for rows in tiles(len(self.H), TILE))
+        """The token count, and then the triangle in pieces, to carry to another machine."""
+        yield np.full((1, 1), self.tokens, np.float32)
+        yield from (self._device.to_host(self.H[rows, : rows.stop]) for rows in tiles(len(self.H), TILE))
 
     def band_shapes(self) -> list[tuple[int, int]]:
-        return [(rows.stop - rows.start, rows.stop) for rows in tiles(len(self.H), TILE)]
+        return [(1, 1), *((rows.stop - rows.start, rows.stop) for rows in tiles(len(self.H), TILE))]
 
-    def restore(self, bands: Iterable[np.ndarray]) -> None:
+    def restore(self, bands: Iterator[np.ndarray]) -> None:
+        self.tokens = int(next(bands).item())
         for rows, band in zip(tiles(len(self.H), TILE), bands, strict=True):
             self.H[rows, : rows.stop] = self._device.xp.asarray(band)

@@ -10,9 +10,16 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import click
 
 import pipeline
-from pipeline.settings import OPPOSITES, Job, flag, job_from
+from pipeline.settings import OPPOSITES, Job, flag
 
-METAVARS = {"calibration": "DATA", "validation": "DATA", "work": "URL", "worker_memory": "SIZE", "shuffle": "SEED"}
+METAVARS = {
+    "column": "NAME",
+    "calibration": "DATA",
+    "validation": "DATA",
+    "work": "URL",
+    "worker_memory": "SIZE",
+    "shuffle": "SEED",
+}
 
 
 def job_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -34,7 +41,7 @@ def _job(config: str | None, given: dict[str, Any]) -> Job:
     from pipeline.jobfile import read_settings
 
     flags = {name: value for name, value in given.items() if value is not None}
-    return job_from((read_settings(config) if config else {}) | flags)
+    return Job(**(read_settings(config) if config else {}) | flags)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -89,7 +96,8 @@ def clean(output: str, work: str | None) -> None:
     from pipeline.store import WorkStore
 
     store = WorkStore.of(output, work)
-    click.echo(f"Removed {units.size(store.clear())} from {store.home.label()}")
+    size, where = store.clear(), store.home.label()
+    click.echo(f"Removed {units.size(size)} from {where}" if size else f"There are no checkpoints in {where}")
 
 
 @commands.command()

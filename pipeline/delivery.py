@@ -17,6 +17,7 @@ from pipeline.stage import OvertakenError
 from pipeline.storage import PARTIALS, Folder, LocalFolder
 from pipeline.tasks import DATA_FILES
 from shards.errors import InputError
+from shards.rewriting import SIGNATURE
 
 FAILED = "failed"
 
@@ -40,24 +41,33 @@ class Output:
                 f"{label} was written by shardquant {earlier.shardquant}. Upgrade, or choose another OUTPUT."
             )
         companions = source.output_companions()
-        for name in self.folder.listing().keys() & {GRAPH_FILE, REPORT_FILE, *companions} if not earlier else ():
-            if name not in companions or self.folder.read(name) != companions[name]:
-                raise InputError(f"{label} holds a {name} that shardquant did not write. Choose another OUTPUT.")
-        self.folder.check_writable()
+        for name in sorted(self.folder.listing().keys() & {GRAPH_FILE, REPORT_FILE, *companions}):
+            content = self.folder.read(name)
+            if name == GRAPH_FILE:  # a killed delivery leaves a graph that the report does not list
+                ours = SIGNATURE.encode() in content
+            else:
+                listed = earlier is not None and (name == REPORT_FILE or earlier.files.get(name) == described(content))
+                ours = listed or content == companions.get(name)
+            if not ours:
+                raise InputError(
+                    f"{label} holds a {name} that shardquant did not write, or that was edited since. "
+                    "Move it away, or choose another OUTPUT."
+                )
 
     def finished(self, job_key: str | None = None) -> Report | None:
-        """The report of the whole model that the folder holds, if it is that job's."""
+        """The report of the whole model that the folder holds, if it is that job's, whose companions may be edited."""
         report = self._report()
         if report is None or report.status == "failed" or job_key not in (None, report.job_key):
             return None
         sizes = self.folder.listing()
+
+        def is_whole(name: str, file: File) -> bool:
+            if fnmatch(name, DATA_FILES):
+                return sizes.get(name) == file.bytes
+            return name in sizes and (bool(job_key and name != GRAPH_FILE) or described(self.folder.read(name)) == file)
+
         with suppress(FileNotFoundError):
-            if all(sizes.get(name) == file.bytes for name, file in report.files.items()) and all(
-                described(self.folder.read(name)) == file
-                for name, file in report.files.items()
-                if not fnmatch(name, DATA_FILES)
-            ):
-                return report
+            return report if all(is_whole(name, file) for name, file in report.files.items()) else None
         return None
 
     def deliver(self, staging: Folder, companions: dict[str, bytes], report: Report) -> None:

@@ -31,6 +31,8 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
 
 def summary_lines(report: Report, where: str) -> Iterator[str]:
     yield f"Size     {size(report.source_bytes)} -> {size(report.output_bytes)}"
+    if report.calibration:
+        yield f"Data     {report.calibration.tokens:,} calibration tokens in {report.calibration.rows} rows"
     if (gate := report.validation) is None:
         yield "Quality  not validated"
     else:

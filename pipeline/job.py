@@ -16,7 +16,7 @@ from pipeline.export import exported
 from pipeline.plan import Plan, Planner
 from pipeline.progress import Progress
 from pipeline.report import File, Report, ShardResult, Tokens, Validation
-from pipeline.samples import Rows, Samples, choose_samples, count_tokens
+from pipeline.samples import Samples, choose_samples, count_tokens
 from pipeline.scheduler import OutOfMemoryError
 from pipeline.settings import Job
 from pipeline.shard_task import ShardTask
@@ -24,11 +24,11 @@ from pipeline.source import GRAPH_FILE, Source, find_graph, open_source
 from pipeline.stage import Crew, OvertakenError
 from pipeline.stitch import stitch
 from pipeline.storage import open_folder
-from pipeline.store import Solution, WorkStore, in_batches, key_of, key_of_rows
+from pipeline.store import Row, Solution, WorkStore, in_batches, key_of, key_of_rows
 from pipeline.venue import check_lasting, open_venue
 from pipeline.version import __version__
 from pipeline.wave import Route, solve_shards
-from shards.errors import DamagedError, InputError
+from shards.errors import DamagedError, InputError, RefusedError
 
 # Raise this with any change to where graphs are cut or to the codes that a method gives, so no old shard is reused.
 RECIPE = 1
@@ -42,6 +42,8 @@ def run(job: Job, quiet: bool) -> Report:
     started, progress = time.monotonic(), Progress(quiet)
     if job.calibrated and not job.calibration:
         raise InputError(f"--method {job.method} needs data. Pass --calibration DATA, or use --method rtn.")
+    if job.output.lower().endswith(".onnx"):
+        raise InputError("OUTPUT is a folder, which gets model.onnx and its companions. Leave out the .onnx.")
     store, output = WorkStore.of(job.output, job.work), Output(open_folder(job.output))
     for folder in (output.folder, store.home):
         check_lasting(folder)
@@ -76,8 +78,9 @@ class _Run:
         digests = {name: file.xxh128 for name, file in self.companion_files.items()}
         self.key = key_of(solve_key, reference_key, self._settings(OUTPUT_SETTINGS), digests)
         self.solutions = self.store.solutions(solve_key)
-        self.calibration = self._route(solve_key, self.samples.calibration)
-        self.reference = self._route(reference_key, self.samples.gate)
+        self.calibration = self._route(solve_key, in_batches(self.samples.calibration, self.samples.stackable))
+        self.unstacked = self._route(key_of(solve_key, "unstacked"), in_batches(self.samples.calibration))
+        self.reference = self._route(reference_key, in_batches(self.samples.gate))
         self.staging = self.store.staging(self.key) / uuid.uuid4().hex
 
     def to_the_end(self, planner: Planner) -> Report:
@@ -128,6 +131,12 @@ class _Run:
                     ) from None
                 self.progress.say(f"The work on {task.label} {error}; cutting shards of its size in two")
                 limit = min(limit, PROCESS_BYTES + int(0.9 * (task.cost.memory - PROCESS_BYTES)))
+            except RefusedError:
+                # Some exports declare a batch dimension, and only work when it is 1.
+                if self.calibration is self.unstacked or not self.samples.stackable:
+                    raise
+                self.calibration.lane.folder.remove_all()
+                self.calibration = self.unstacked
             except (OvertakenError, DamagedError, FileNotFoundError) as error:
                 if report := self.output.finished(self.key):
                     return report
@@ -213,8 +222,8 @@ class _Run:
             files={} if failed else files | self.companion_files,
         )
 
-    def _route(self, key: str, rows: Rows) -> Route:
-        return Route(self.store.lane(key, len(in_batches(rows))), rows)
+    def _route(self, key: str, batches: list[list[Row]]) -> Route:
+        return Route(self.store.lane(key, len(batches)), batches)
 
     def _settings(self, names: tuple[str, ...]) -> dict[str, Any]:
         return {name: getattr(self.job, name) for name in names}

@@ -11,7 +11,7 @@ from pipeline.costs import Workload
 from pipeline.fleet import Node
 from pipeline.plan import Planner
 from pipeline.samples import row_length
-from pipeline.settings import DEFAULT_SAMPLES, GATE_TOKENS, Job
+from pipeline.settings import DEFAULT_TOKENS, GATE_TOKENS, Job
 from pipeline.source import find_graph, open_source
 from shards.errors import InputError
 
@@ -26,7 +26,9 @@ def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
     source = open_source(folder, name, weights_needed=False)
     planner = Planner(job, source)
     length = row_length(job, planner.decoder) if planner.decoder else 0
-    load = Workload((job.samples or DEFAULT_SAMPLES) * length * job.calibrated, GATE_TOKENS * job.validate, length)
+    load = Workload(
+        (job.samples * length if job.samples else DEFAULT_TOKENS) * job.calibrated, GATE_TOKENS * job.validate, length
+    )
     nodes = [node for group in fleet for node in _parse_nodes(group)] or [_this_machine(job)]
     nodes.sort(key=lambda entry: (-entry[0].gpus, -entry[0].cores))
     cut_to, limit = estimate.memory_limits(job, [node for node, *_ in nodes])

@@ -1,129 +1,172 @@
-"""Stream Arrow record batches from users' data files."""
+"""One reader for each format. Each yields records that hold only the columns in use, with where they are."""
 
+import csv
 import io
 import json
-import re
 from collections.abc import Iterable, Iterator
-from pathlib import PurePosixPath
-from typing import BinaryIO
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from typing import Any, BinaryIO
 
 import pyarrow as pa
-import pyarrow.json
 import pyarrow.parquet
-from fsspec.compression import compr
-from fsspec.utils import glob_translate, infer_compression
 
-from pipeline.storage import Folder, open_folder, redacted
 from shards.errors import InputError
 
-IDS, MASK, TEXT = "input_ids", "attention_mask", "text"
-JSON_TYPES = {IDS: pa.list_(pa.int64()), TEXT: pa.string()}
-ROW_LIMIT = 16 * 2**20  # bytes in a line of JSON
+CONTENT, MASK = "content", "attention_mask"
+USUAL_COLUMNS = ("input_ids", "text", "messages")
+ROW_LIMIT = 16 * 2**20  # characters or ids
+DOCUMENT_LIMIT = 256 * 2**20  # characters in one JSON document, which cannot be streamed
 ROWS_AT_ONCE = 64
+TITLE_LINES = 20
+NO_SEPARATOR = "\x1f"
+Record = dict[str, Any]
+Records = Iterator[tuple[str, Record]]
 
 
-def record_batches(url: str) -> Iterator[tuple[str, pa.RecordBatch]]:
-    """Batches of `input_ids` (with any `attention_mask`) or of `text`, each with its file's label."""
-    folder, names = _files(url)
-    for name in names:
-        label = folder.label(name)
-        try:
-            with (
-                folder.open(name) as stored,
-                compr[infer_compression(redacted(name).lower())](stored, mode="rb") as file,
-            ):
-                for batch in READERS[_suffix(name)](file, label):
-                    yield label, batch.rename_columns([_plain(column) for column in batch.column_names])
-        except (pa.ArrowException, OSError, EOFError, ValueError, RecursionError) as error:
-            cause = " ".join(str(error).split())[:200]
-            kind = "JSON Lines, one object a line" if READERS[_suffix(name)] is _json_lines else _suffix(name)[1:]
-            raise InputError(f"{label} cannot be read as {kind} ({cause}). Save it again, in UTF-8.") from None
+@dataclass(frozen=True)
+class Columns:
+    named: str | None = None
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        return (_plain(self.named),) if self.named else USUAL_COLUMNS
+
+    def choose(self, names: Iterable[str], where: str) -> dict[str, str]:
+        """The name of the content's column and of any mask's."""
+        names = list(names)
+        content = next((name for name in self.wanted if name in map(_plain, names)), None)
+        if content is None:
+            shown = [name[:40] for name in names[:20]]
+            raise InputError(f"{where} has no {' or '.join(self.wanted)} column, only {shown}. Name one with --column.")
+        chosen = {}
+        for role, plain in {CONTENT: content, MASK: MASK}.items():
+            found = [name for name in names if _plain(name) == plain]
+            if len(found) > 1:
+                raise InputError(f"{where} has the columns {found}, which differ only in spelling. Keep one.")
+            if found:
+                chosen[role] = found[0]
+        return chosen
 
 
-def _files(url: str) -> tuple[Folder, list[str]]:
-    folder = open_folder(url)
-    parent, name = folder.split()
-    if parent.size(name) is not None:
-        if _suffix(name) not in READERS:
-            raise InputError(f"{folder.label()} is not a kind of data that can be read. Use {', '.join(READERS)}.")
-        return parent, [name]
-    names, pattern = folder.listing(deep=True), ""
-    while not names and re.search(r"[*?[]", folder.label()):
-        folder, part = folder.split()
-        pattern = f"{part}/{pattern}" if pattern else part
-    if pattern:
-        matches = re.compile(glob_translate(pattern)).match
-        names = {name: size for name, size in folder.listing(deep="/" in pattern).items() if matches(name)}
-    # Hidden files, markers such as _SUCCESS and a dataset's JSON descriptions hold no rows.
-    usable = [name for name in names if _suffix(name) in READERS and not re.search(r"(^|/)[._]", name)]
-    usable = [name for name in usable if _suffix(name) != ".json"] or usable
-    if not usable:
-        raise InputError(f"There is no data at {redacted(url)}. Pass a {', '.join(READERS)} file, folder or glob.")
-    return folder, sorted(usable)
-
-
-def _suffix(name: str) -> str:
-    path = PurePosixPath(redacted(name).lower())  # a signed link has a query after its name
-    return (path.with_suffix("") if infer_compression(path.name) else path).suffix
+def parse_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise InputError(f"{where} is not valid JSON ({cause}). Correct it.") from None
 
 
 def _plain(column: str) -> str:
     return column.strip().lower()
 
 
-def _needed(columns: Iterable[str], label: str) -> list[str]:
-    columns = list(columns)
-    for wanted in ((IDS, MASK), (TEXT,)):
-        found = [column for column in columns if _plain(column) in wanted]
-        plain = [_plain(column) for column in found]
-        if len(set(plain)) < len(plain):
-            raise InputError(f"{label} has the columns {found}, which differ only in spelling. Keep one.")
-        if wanted[0] in plain:
-            return found
-    raise InputError(f"{label} has no {IDS} or {TEXT} column, only {columns[:20]}. Rename the one to use.")
+def _from_batches(batches: Iterable[pa.RecordBatch], chosen: dict[str, str], label: str) -> Records:
+    slices = (batch.slice(start, ROWS_AT_ONCE) for batch in batches for start in range(0, len(batch), ROWS_AT_ONCE))
+    rows = (
+        row for part in slices for row in part.select(list(chosen.values())).rename_columns(list(chosen)).to_pylist()
+    )
+    return ((f"{label}, row {number},", row) for number, row in enumerate(rows, 1))
 
 
-def _parquet(file: BinaryIO, label: str) -> Iterator[pa.RecordBatch]:
+def _parquet(file: BinaryIO, label: str, columns: Columns) -> Records:
     with pa.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
-        columns = _needed(table.schema_arrow.names, label)
-        for group in range(table.num_row_groups):
-            yield from table.iter_batches(ROWS_AT_ONCE, [group], columns, use_threads=False)
+        chosen = columns.choose(table.schema_arrow.names, label)
+        read = partial(table.iter_batches, ROWS_AT_ONCE, columns=list(chosen.values()), use_threads=False)
+        yield from _from_batches(
+            chain.from_iterable(read([group]) for group in range(table.num_row_groups)), chosen, label
+        )
 
 
-def _arrow(file: BinaryIO, label: str) -> Iterator[pa.RecordBatch]:
+def _arrow(file: BinaryIO, label: str, columns: Columns) -> Records:
     is_file_format = file.read(6) == b"ARROW1"
     file.seek(0)
     with (pa.ipc.open_file if is_file_format else pa.ipc.open_stream)(file) as reader:
-        columns = _needed(reader.schema.names, label)
-        for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file_format else reader:
-            for start in range(0, len(batch), ROWS_AT_ONCE):
-                yield batch.select(columns).slice(start, ROWS_AT_ONCE)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file_format else reader
+        yield from _from_batches(batches, columns.choose(reader.schema.names, label), label)
 
 
-def _json_lines(file: BinaryIO, label: str) -> Iterator[pa.RecordBatch]:
-    lines = _lines(file, label)
-    options = None
-    while group := [line for _, line in zip(range(ROWS_AT_ONCE), lines, strict=False)]:
-        if options is None:
-            first = json.loads(group[0])
-            if not isinstance(first, dict):
-                raise ValueError("its first line is not an object")
-            # Naming the columns keeps the types of all the others from mattering.
-            types = pa.RecordBatch.from_pylist([{name: first[name] for name in _needed(first, label)}]).schema
-            schema = pa.schema([(field.name, JSON_TYPES.get(_plain(field.name), field.type)) for field in types])
-            options = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
-        content = "".join(group).encode()
-        reading = pa.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
-        yield from pa.json.read_json(io.BytesIO(content), reading, options).to_batches()
-
-
-def _lines(file: BinaryIO, label: str) -> Iterator[str]:
+def _lines(file: BinaryIO, label: str, limit: int) -> Iterator[str]:
     text = io.TextIOWrapper(file, encoding="utf-8-sig")
-    while line := text.readline(ROW_LIMIT):
-        if len(line) == ROW_LIMIT:
-            raise InputError(f"{label} has a line of over {ROW_LIMIT >> 20} MiB. Split it into shorter rows.")
+    while line := text.readline(limit):
+        if len(line) == limit:
+            raise InputError(f"{label} has a line of over {limit:,} characters. Split it into shorter rows.")
+        yield line
+
+
+def _from_json(row: Any, where: str, columns: Columns) -> tuple[str, Record]:
+    if not isinstance(row, dict):
+        return where, {CONTENT: row}
+    return where, {role: row[name] for role, name in columns.choose(row, where).items()}
+
+
+def _from_lines(lines: Iterable[str], label: str, columns: Columns) -> Records:
+    for number, line in enumerate(lines, 1):
         if line.strip():
-            yield line
+            where = f"{label}, line {number},"
+            yield _from_json(parse_json(line, where), where, columns)
+
+
+def _json_lines(file: BinaryIO, label: str, columns: Columns) -> Records:
+    return _from_lines(_lines(file, label, ROW_LIMIT), label, columns)
+
+
+def _json(file: BinaryIO, label: str, columns: Columns) -> Records:
+    """A list of rows, an object that holds one such list, or JSON Lines, which is often given this suffix."""
+    lines = _lines(file, label, DOCUMENT_LIMIT)
+    opening = list(islice(filter(str.strip, lines), 2))
+    if len(opening) != 1 and all(line.startswith("{") and line.rstrip().endswith("}") for line in opening):
+        yield from _from_lines(chain(opening, lines), label, columns)
+        return
+    text = io.StringIO()
+    for line in chain(opening, lines):
+        if text.tell() + text.write(line) > DOCUMENT_LIMIT:
+            raise InputError(f"{label} is one JSON document of over {DOCUMENT_LIMIT:,} characters. Use JSON Lines.")
+    rows = parse_json(text.getvalue(), label)
+    if isinstance(rows, dict) and not set(map(_plain, rows)) & set(columns.wanted):
+        lists = [value for value in rows.values() if isinstance(value, list)]
+        rows = lists[0] if len(lists) == 1 else rows
+    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+        yield _from_json(row, f"{label}, row {number},", columns)
+
+
+def _table(file: BinaryIO, label: str, columns: Columns) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
+    lines = _lines(file, label, ROW_LIMIT)
+    opening = list(islice(lines, TITLE_LINES))
+    title_lines, separator, header = _find_header(opening, columns)
+    places = {role: header.index(name) for role, name in columns.choose(header, label).items()}
+    reader = csv.reader(chain(opening[title_lines + 1 :], lines), delimiter=separator, strict=True)
+    for fields in reader:
+        where = f"{label}, line {title_lines + 1 + reader.line_num},"
+        if any(field.strip() for field in fields[len(header) :]):
+            raise InputError(f"{where} has {len(fields)} fields, and the header {len(header)}. Put the text in quotes.")
+        cells = {
+            role: fields[place].strip()
+            for role, place in places.items()
+            if place < len(fields) and fields[place].strip()
+        }
+        is_list = _plain(header[places[CONTENT]]) in ("input_ids", "messages")
+        if CONTENT in cells:
+            yield where, {role: parse_json(cell, where) if is_list else cell for role, cell in cells.items()}
+
+
+def _find_header(opening: list[str], columns: Columns) -> tuple[int, str, list[str]]:
+    """The first line that names a wanted column, under the separator that makes it do so."""
+    for index, line in enumerate(opening):
+        for separator in (NO_SEPARATOR, ",", ";", "\t", "|"):
+            with suppress(csv.Error):
+                header = next(csv.reader([line], delimiter=separator))
+                if set(map(_plain, header)) & set(columns.wanted):
+                    return index, separator, header
+    return 0, ",", next(filter(None, csv.reader(opening)), [])
+
+
+def _text(file: BinaryIO, label: str, columns: Columns) -> Records:
+    lines = enumerate(_lines(file, label, ROW_LIMIT), 1)
+    return ((f"{label}, line {number},", {CONTENT: line.strip()}) for number, line in lines)
 
 
 READERS = {
@@ -133,5 +176,8 @@ READERS = {
     ".feather": _arrow,
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
-    ".json": _json_lines,
+    ".json": _json,
+    ".csv": _table,
+    ".tsv": _table,
+    ".txt": _text,
 }

@@ -2,6 +2,7 @@
 
 import heapq
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -9,13 +10,14 @@ from typing import Literal
 
 import numpy as np
 
-from pipeline.settings import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, GATE_TOKENS, Job
+from pipeline.settings import DEFAULT_SEQ_LEN, DEFAULT_TOKENS, GATE_TOKENS, Job
 from pipeline.source import Source
 from pipeline.storage import redacted
 from shards.decoder import Decoder
 from shards.errors import InputError
 
 Rows = list[np.ndarray]
+LEAST_KEPT = 1024  # calibration tokens that are never given to the gate
 SHORTEST_ROW = 2  # one token to read and one to predict
 
 
@@ -24,6 +26,7 @@ class Samples:
     calibration: Rows
     gate: Rows
     gate_data: Literal["held-out calibration rows", "validation data", "seeded random tokens"]
+    stackable: bool = False
 
 
 def count_tokens(rows: Rows) -> int:
@@ -48,38 +51,54 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
 
     from pipeline.tokens import Tokenization  # Arrow and the tokenizer are slow to import
 
-    tokenization = Tokenization(source, vocabulary)
-    wanted = (job.samples or DEFAULT_SAMPLES) if job.calibrated else 0
+    tokenization = Tokenization(source, vocabulary, job.column)
 
     def rows_of(url: str) -> Iterator[np.ndarray]:
         rows = _cut(tokenization.documents(url), length, decoder.fixed_length or SHORTEST_ROW, url)
-        return rows if job.shuffle is None else _shuffled(rows, job.shuffle, wanted + GATE_TOKENS)
+        return (
+            rows
+            if job.shuffle is None
+            else _shuffled(rows, job.shuffle, (job.samples or DEFAULT_TOKENS // SHORTEST_ROW) + GATE_TOKENS)
+        )
 
     rows = rows_of(job.calibration) if job.calibration else iter([])
-    calibration = list(islice(rows, wanted))
+    calibration: Rows = []
+    if job.calibrated:
+        calibration = list(islice(rows, job.samples)) if job.samples else _take(rows, DEFAULT_TOKENS)
     if not job.validate:
-        return Samples(calibration, [], "held-out calibration rows")
+        return Samples(calibration, [], "held-out calibration rows", decoder.takes_batches)
 
-    seen = {row.tobytes() for row in calibration}
-    gate: Rows = []
-    missing = GATE_TOKENS
-    for row in rows_of(job.validation) if job.validation else rows:
-        if row.tobytes() not in seen:
-            gate.append(row)
-            if (missing := missing - len(row)) <= 0:
-                break
+    seen = Counter(row.tobytes() for row in calibration)
+    rows = rows_of(job.validation) if job.validation else rows
+    gate = _take((row for row in rows if row.tobytes() not in seen), GATE_TOKENS)
+    missing = GATE_TOKENS - count_tokens(gate)
     # With no --samples to honour, calibration gives way to the gate.
-    while missing > 0 and len(calibration) > 1 and job.samples is None and not job.validation:
+    spare = count_tokens(calibration) - LEAST_KEPT if job.samples is None and not job.validation else 0
+    while missing > 0 and calibration and len(calibration[-1]) <= spare:
         row = calibration.pop()
-        if not any(np.array_equal(row, other) for other in calibration):
+        spare -= len(row)
+        seen[row.tobytes()] -= 1
+        if not seen[row.tobytes()]:
             gate.append(row)
             missing -= len(row)
     if missing > 0:
+        fewer = "lower --samples, " * (job.samples is not None and count_tokens(calibration) > missing)
         raise InputError(
             f"Validation needs {GATE_TOKENS:,} tokens that calibration did not use, and only {count_tokens(gate):,} "
-            f"are left. Add {missing:,} tokens of data, lower --samples, or pass --validation DATA or --no-validate."
+            f"are left. Add {missing + max(0, -spare) * job.calibrated:,} tokens of data, {fewer}"
+            "or pass --validation DATA or --no-validate."
         )
-    return Samples(calibration, gate, "validation data" if job.validation else "held-out calibration rows")
+    return Samples(
+        calibration, gate, "validation data" if job.validation else "held-out calibration rows", decoder.takes_batches
+    )
+
+
+def _take(rows: Iterator[np.ndarray], tokens: int) -> Rows:
+    taken = []
+    while tokens > 0 and (row := next(rows, None)) is not None:
+        taken.append(row)
+        tokens -= len(row)
+    return taken
 
 
 def _cut(documents: Iterable[np.ndarray], length: int, shortest: int, url: str) -> Iterator[np.ndarray]:

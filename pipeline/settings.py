@@ -6,12 +6,12 @@ from dataclasses import fields
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
 
 from shards.errors import InputError
 
-DEFAULT_SAMPLES = 64
+DEFAULT_TOKENS = 32_768
 DEFAULT_SEQ_LEN = 512
 GATE_TOKENS = 4096
 # A switch's other spelling, as a flag and in a job file.
@@ -39,8 +39,9 @@ class Job:
     model: Location = Field(description="An .onnx file, a folder that holds one, or a safetensors checkpoint.")
     output: Location = Field(description="The folder to write.")
     calibration: Location | None = Field(
-        None, description="Parquet, Arrow or JSON Lines with an input_ids or a text column: a file, folder or glob."
+        None, description="Parquet, Arrow, JSON, CSV or plain text: a file, folder or glob."
     )
+    column: str | None = Field(None, description="The data's column.  [default: input_ids, text or messages]")
     method: Annotated[Literal["gptq", "rtn"], Choice] = Field("gptq", description="rtn needs no data.")
     bits: Annotated[Literal[4, 8], Choice] = Field(4, description="Bits for each weight.")
     block_size: Annotated[Literal[16, 32, 64, 128, 256], Choice] = Field(32, description="Weights for each scale.")
@@ -53,7 +54,10 @@ class Job:
     )
     schedule: Annotated[Literal["parallel"], Choice] = Field("parallel", description="How layers are ordered.")
     samples: int | None = Field(
-        None, ge=1, le=1_000_000, description=f"Rows to calibrate on.  [default: up to {DEFAULT_SAMPLES}]"
+        None,
+        ge=1,
+        le=1_000_000,
+        description=f"Rows to calibrate on.  [default: those that make {DEFAULT_TOKENS:,} tokens]",
     )
     seq_len: int | None = Field(
         None, ge=2, le=131_072, description=f"Longer rows are cut into several.  [default: {DEFAULT_SEQ_LEN}]"
@@ -77,6 +81,14 @@ class Job:
     )
     work: Location | None = Field(None, description="The checkpoint store.  [default: OUTPUT.work]")
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explained(cls, given: Any, validate: Any) -> Any:
+        try:
+            return validate(given)
+        except ValidationError as error:
+            raise InputError(" ".join(_explain(problem) for problem in error.errors())) from None
+
     @property
     def calibrated(self) -> bool:
         return self.method != "rtn"
@@ -86,17 +98,9 @@ def flag(name: str) -> str:
     return name.upper() if name in ("model", "output") else "--" + name.replace("_", "-")
 
 
-def job_from(settings: Mapping[str, Any]) -> Job:
-    """A job from settings as users wrote them, or an `InputError` that names each one that is wrong."""
-    try:
-        return Job(**settings)
-    except ValidationError as error:
-        raise InputError(" ".join(_explain(problem) for problem in error.errors())) from None
-
-
 def _explain(problem: Mapping[str, Any]) -> str:
     name = str(problem["loc"][0])
-    if problem["type"].startswith("missing"):
+    if problem["type"].startswith("missing") or problem["input"] == "":
         return f"{flag(name)} is missing; give it as an argument or in --config."
     if problem["type"] == "unexpected_keyword_argument":
         nearest = get_close_matches(name, [field.name for field in fields(Job)], n=1)

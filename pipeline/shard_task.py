@@ -12,7 +12,7 @@ from algorithms.gram import Gram
 from pipeline.context import Context, arriving
 from pipeline.fleet import Cost
 from pipeline.storage import Folder
-from pipeline.store import IDS, Lane, Solutions, Statistics
+from pipeline.store import IDS, NUMBERS, Lane, Row, Solutions, Statistics
 from shards.decoder import Decoder
 from shards.errors import InputError
 from shards.runtime import Runner
@@ -113,30 +113,32 @@ class ShardTask:
     def _run_pass(self, one_pass: Pass, runner: Runner, grams: dict[str, Gram], context: Context) -> None:
         gives = self.shard.gives if one_pass.hands_on else ()
         written: Future[None] | None = None
-        samples = 0
         with ThreadPoolExecutor(1) as writer, arriving(one_pass.lane, self.span.start, context) as batches:
             for index, rows in enumerate(batches):
                 context.check()
-                results = [runner.run(row[IDS], row, [IDS, *gives], list(grams)) for row in rows]
+                results = [runner.run(row[IDS], row, [IDS, NUMBERS, *gives], list(grams)) for row in rows]
                 if gives:
                     if written:
                         written.result()
                     written = writer.submit(one_pass.lane.put, self.span.stop, index, [row for row, _ in results])
                 # Each check waits for the device, so the runtime cannot reuse a buffer that is still being read.
                 for name, gram in grams.items():
-                    self._measure(name, gram, [measured[name] for _, measured in results], samples, context.device)
-                samples += len(rows)
+                    self._measure(name, gram, [measured[name] for _, measured in results], rows, context.device)
                 del results
             if written:
                 written.result()
 
-    def _measure(self, name: str, gram: Gram, rows: list[np.ndarray], first_sample: int, device: Device) -> None:
-        rows = [row.reshape(-1, len(gram.H)) for row in rows]
-        gram.add(rows[0] if len(rows) == 1 else device.xp.concatenate(rows))
-        if not gram.finite:
-            peaks = [np.nan_to_num(np.abs(device.to_host(row)), nan=np.inf).max(initial=0) for row in rows]
-            weight = next(site.weights[0].name for site in self.shard.sites if site.activation == name)
-            raise InputError(
-                f"Calibration sample {first_sample + int(np.argmax(peaks)) + 1} makes the input of {weight!r} "
-                f"({self.label}) infinite, NaN or too large to square. Remove that sample, or check the model."
-            )
+    def _measure(self, name: str, gram: Gram, runs: list[np.ndarray], rows: list[Row], device: Device) -> None:
+        runs = [run.reshape(-1, len(gram.H)) for run in runs]
+        gram.add(runs[0] if len(runs) == 1 else device.xp.concatenate(runs))
+        if gram.finite:
+            return
+        peaks = {}
+        for run, row in zip(runs, rows, strict=True):
+            for number, part in zip(row[NUMBERS], np.array_split(device.to_host(run), len(row[NUMBERS])), strict=True):
+                peaks[number + 1] = np.nan_to_num(np.abs(part), nan=np.inf).max(initial=0)
+        weight = next(site.weights[0].name for site in self.shard.sites if site.activation == name)
+        raise InputError(
+            f"Calibration sample {max(peaks, key=peaks.__getitem__)} makes the input of {weight!r} ({self.label}) "
+            "infinite, NaN or too large to square. Remove that sample, or check the model."
+        )

@@ -22,7 +22,7 @@ GRAPH_FILE = "model.onnx"
 GENAI_CONFIG = "genai_config.json"
 PROTOBUF_LIMIT = 2**31
 COMPANIONS = (
-    "added_tokens.json", "chat_template.*", "config.json", GENAI_CONFIG, "generation_config.json", "license*",
+    "added_tokens.json", "chat_template.j*", "config.json", GENAI_CONFIG, "generation_config.json", "license*",
     "merges.txt", "notice*", "*processor_config.json", "special_tokens_map.json", "spiece.model", "*.tiktoken",
     "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt",
 )  # fmt: skip

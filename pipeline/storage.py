@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import unquote
 
 import numpy as np
 import xxhash
@@ -36,7 +37,8 @@ def open_folder(url: str) -> "Folder":
         from pipeline.remote import RemoteFolder
 
         return RemoteFolder.at(url)
-    return LocalFolder(Path(os.path.abspath(Path(url.removeprefix("file://")).expanduser())))  # noqa: PTH100
+    path = unquote(url.removeprefix("file://")) if url.startswith("file://") else url
+    return LocalFolder(Path(os.path.abspath(Path(path).expanduser())))  # noqa: PTH100
 
 
 def locate(url: str) -> tuple["Folder", str]:

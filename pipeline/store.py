@@ -16,7 +16,7 @@ from shards.tensors import Stored
 FORMAT = "shardquant-1"
 BATCH_TOKENS = 512
 SEAL_BYTES = 8
-IDS = ""  # no graph value has this name
+IDS, NUMBERS = "\0ids", "\0numbers"  # no graph value has these names
 Row = dict[str, np.ndarray]
 
 
@@ -28,17 +28,24 @@ def key_of_rows(rows: Sequence[np.ndarray]) -> str:
     return key_of([xxhash.xxh3_128_hexdigest(row.tobytes()) for row in rows])
 
 
-def in_batches(rows: Iterable[np.ndarray]) -> list[list[np.ndarray]]:
-    """Short rows share a batch, so that Gram updates and transfers stay large."""
-    batches: list[list[np.ndarray]] = []
+def in_batches(rows: Sequence[np.ndarray], stacked: bool = False) -> list[list[Row]]:
+    """Short rows share a batch, so that Gram updates and transfers stay large.
+
+    Rows of one length may also be `stacked` into one run of the model, which needs no padding. They are sorted, so
+    their order in the data changes nothing.
+    """
+    batches: list[list[list[int]]] = []
     tokens = BATCH_TOKENS
-    for row in rows:
+    for number in sorted(range(len(rows)), key=lambda number: (-len(rows[number]), rows[number].tobytes())):
         if tokens >= BATCH_TOKENS:
             batches.append([])
             tokens = 0
-        batches[-1].append(row)
-        tokens += len(row)
-    return batches
+        runs = batches[-1]
+        if not (stacked and runs and len(rows[runs[-1][0]]) == len(rows[number])):
+            runs.append([])
+        runs[-1].append(number)
+        tokens += len(rows[number])
+    return [[{IDS: np.stack([rows[n] for n in run]), NUMBERS: np.array(run)} for run in runs] for runs in batches]
 
 
 @dataclass(frozen=True)
@@ -68,9 +75,9 @@ class Lane:
         file = io.BytesIO(content)
         return [{name: np.load(file) for name in names} for names in json.loads(file.readline())]
 
-    def fill(self, batches: Sequence[Sequence[np.ndarray]]) -> None:
+    def fill(self, batches: Sequence[Sequence[Row]]) -> None:
         for index, batch in enumerate(batches):
-            self.put(0, index, [{IDS: ids} for ids in batch])
+            self.put(0, index, batch)
 
     def complete_cuts(self) -> set[int]:
         names = self.folder.listing(deep=True)

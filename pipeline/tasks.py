@@ -11,7 +11,7 @@ from pipeline.fleet import Cost
 from pipeline.report import File
 from pipeline.source import GRAPH_FILE
 from pipeline.storage import Folder
-from pipeline.store import IDS, Lane
+from pipeline.store import IDS, NUMBERS, Lane
 from shards import comparing, stitching
 from shards.decoder import Decoder
 from shards.runtime import Runner
@@ -54,8 +54,12 @@ class CompareTask:
             for batches in zip(expected, actual, strict=True):
                 for rows in zip(*batches, strict=True):
                     context.check()
-                    carried = tuple({name: value for name, value in row.items() if name != IDS} for row in rows)
-                    total += comparing.compare_heads(rows[0][IDS], (original, quantized), carried, self.decoder.output)
+                    carried = tuple(
+                        {name: value for name, value in row.items() if name not in (IDS, NUMBERS)} for row in rows
+                    )
+                    total += comparing.compare_heads(
+                        rows[0][IDS][0], (original, quantized), carried, self.decoder.output
+                    )
         return total
 
 

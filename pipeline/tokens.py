@@ -1,13 +1,17 @@
 """Turn records into unpadded rows of token ids."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from tokenizers import Tokenizer
 
-from pipeline.records import IDS, MASK, TEXT, record_batches
+from pipeline import records
+from pipeline.chat import ChatTemplate
+from pipeline.datafiles import read_records
+from pipeline.records import CONTENT, MASK, Columns, Record
 from pipeline.source import Source
 from shards.errors import InputError
 
@@ -15,37 +19,57 @@ TOKENIZER_FILE = "tokenizer.json"
 
 
 class Tokenization:
-    def __init__(self, source: Source, vocabulary: int | None) -> None:
+    def __init__(self, source: Source, vocabulary: int | None, column: str | None) -> None:
         self._source = source
         self._vocabulary = vocabulary
+        self._columns = Columns(column)
 
     def documents(self, url: str) -> Iterator[np.ndarray]:
-        for label, batch in record_batches(url):
-            for ids in self._given(batch, label) if IDS in batch.column_names else self._encoded(batch, label):
-                wrong = ids[(ids < 0) | (ids >= (self._vocabulary or 2**31))]
-                if len(wrong):
-                    raise InputError(
-                        f"{label} has the token id {wrong[0]}, outside the model's vocabulary of {self._vocabulary}. "
-                        "Tokenize it with this model's tokenizer."
-                    )
-                yield ids.astype(np.int32)
+        for where, record in read_records(url, self._columns):
+            ids = self._ids(record, where)
+            wrong = ids[(ids < 0) | (ids >= (self._vocabulary or 2**31))]
+            if len(wrong):
+                raise InputError(
+                    f"{where} has the token id {wrong[0]}, outside the model's vocabulary of {self._vocabulary}. "
+                    "Tokenize it with this model's tokenizer."
+                )
+            yield ids.astype(np.int32)
 
-    def _encoded(self, batch: pa.RecordBatch, label: str) -> Iterator[np.ndarray]:
-        for text in batch[TEXT].to_pylist():
-            if not isinstance(text, str | None):
-                raise InputError(f"The {TEXT} column of {label} holds {batch[TEXT].type}. Save it as strings.")
-            if text and not text.isspace():
-                yield np.array(self._tokenizer.encode(text).ids, np.int64)
+    def _ids(self, record: Record, where: str) -> np.ndarray:
+        content = record[CONTENT]
+        if not isinstance(content, str | list | None):
+            raise InputError(f"{where} holds a {type(content).__name__}. Save text, token ids or a list of messages.")
+        if not content or (isinstance(content, str) and content.isspace()):
+            return np.zeros(0, np.int64)
+        if len(content) > records.ROW_LIMIT:
+            raise InputError(f"{where} is over {records.ROW_LIMIT:,} long. Split it into shorter rows.")
+        if isinstance(content, str):
+            return self._encoded(content, where)
+        if isinstance(content[0], dict):
+            return self._encoded(self._chat.render(content, where), where)
+        ids = _whole_numbers(content, where)
+        if record.get(MASK) is None:
+            return self._unpadded(ids)
+        mask = _whole_numbers(record[MASK], where)
+        if len(mask) != len(ids):
+            raise InputError(f"{where} has {len(ids)} ids with a mask of {len(mask)}. Make them match.")
+        return ids[mask != 0]
 
-    def _given(self, batch: pa.RecordBatch, label: str) -> Iterator[np.ndarray]:
-        rows = _integer_rows(batch, IDS, label)
-        masks = _integer_rows(batch, MASK, label) if MASK in batch.column_names else [None] * len(rows)
-        for ids, mask in zip(rows, masks, strict=True):
-            if ids is None:
-                continue
-            if mask is not None and len(mask) != len(ids):
-                raise InputError(f"{label} has a row of {len(ids)} ids with a mask of {len(mask)}. Make them match.")
-            yield self._unpadded(ids) if mask is None else ids[mask != 0]
+    def _encoded(self, text: str, where: str) -> np.ndarray:
+        try:
+            encoding = self._tokenizer.encode(text)
+        except (TypeError, UnicodeError):
+            raise InputError(
+                f"{where} has half of a surrogate pair, which is not text. Correct or remove it."
+            ) from None
+        ids = encoding.ids
+        # The text may already open with the start token that the tokenizer adds.
+        doubled = len(ids) > 1 and encoding.special_tokens_mask[0] and ids[0] == ids[1]
+        return np.array(ids[1:] if doubled else ids, np.int64)
+
+    @cached_property
+    def _chat(self) -> ChatTemplate:
+        return ChatTemplate(self._source)
 
     def _unpadded(self, ids: np.ndarray) -> np.ndarray:
         real = np.flatnonzero(ids != self._pad)
@@ -71,21 +95,21 @@ class Tokenization:
     def _tokenizer(self) -> Tokenizer:
         label = self._source.folder.label(TOKENIZER_FILE)
         if TOKENIZER_FILE not in self._source.companions:
-            raise InputError(f"The data is text, but there is no {label}. Add it, or pass an {IDS} column.")
+            raise InputError(f"The data is text, but there is no {label}. Add it, or pass token ids.")
         try:
             tokenizer = Tokenizer.from_buffer(self._source.companions[TOKENIZER_FILE])
         except ValueError as error:
-            raise InputError(f"{label} cannot be read ({error}). Copy it again, or pass an {IDS} column.") from None
+            raise InputError(f"{label} cannot be read ({error}). Copy it again, or pass token ids.") from None
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer
 
 
-def _integer_rows(batch: pa.RecordBatch, column: str, label: str) -> list[np.ndarray | None]:
-    try:
-        rows = batch[column].cast(pa.large_list(pa.int64()))
-        return [row.values.to_numpy() if row.is_valid else None for row in rows]
-    except pa.ArrowException:
-        raise InputError(
-            f"The {column} column of {label} holds {batch[column].type}, or has gaps. Save lists of whole numbers."
-        ) from None
+def _whole_numbers(values: Any, where: str) -> np.ndarray:
+    with suppress(ValueError):
+        array = np.array(values)
+        # Tokenizers that return tensors wrap each row in a batch of one.
+        array = array[0] if array.ndim == 2 and len(array) == 1 else array
+        if array.ndim == 1 and array.dtype.kind in "biuf" and (np.abs(array) < 2**62).all() and not (array % 1).any():
+            return array.astype(np.int64)
+    raise InputError(f"{where} has a list that is not of whole numbers. Save token ids, text or a list of messages.")

@@ -4,23 +4,21 @@ import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from pipeline import costs
 from pipeline.fleet import Cost
 from pipeline.plan import Part, Plan
 from pipeline.shard_task import Pass, ShardTask
 from pipeline.source import Source
 from pipeline.stage import Crew
-from pipeline.store import Lane, Solutions, Statistics, in_batches
+from pipeline.store import Lane, Row, Solutions, Statistics
 
 
 @dataclass(frozen=True)
 class Route:
-    """A lane, and the rows that enter it."""
+    """A lane, and the batches that enter it."""
 
     lane: Lane
-    rows: Sequence[np.ndarray]
+    batches: Sequence[Sequence[Row]]
 
 
 def solve_shards(plan: Plan, source: Source, solutions: Solutions, calibration: Route, gate: Route, crew: Crew) -> None:
@@ -28,7 +26,7 @@ def solve_shards(plan: Plan, source: Source, solutions: Solutions, calibration: 
     unsolved = {index for index, part in enumerate(parts) if part.shard.weights and part.span not in solved}
     measuring = {index for index in unsolved if parts[index].shard.sites}
     calibrating = _must_run(parts, calibration, measuring, set())
-    referring = _must_run(parts, gate, set(), {len(parts) - 1} if gate.rows else set())
+    referring = _must_run(parts, gate, set(), {len(parts) - 1} if gate.batches else set())
 
     tasks = []
     for index, part in enumerate(parts):
@@ -97,5 +95,5 @@ def _must_run(
             running[index] = wanted
         wanted = (index in running or index in readers) and parts[index].span.start not in complete
     if wanted:
-        route.lane.fill(in_batches(route.rows))
+        route.lane.fill(route.batches)
     return running

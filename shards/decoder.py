@@ -24,6 +24,7 @@ class Decoder:
     output: str
     context_length: int | None
     fixed_length: int | None  # of a graph exported with static shapes
+    takes_batches: bool = False
 
     @property
     def caches(self) -> dict[str, str]:
@@ -39,20 +40,21 @@ class Decoder:
         past: Mapping[str, np.ndarray] | None = None,
         past_length: int = 0,
     ) -> dict[str, np.ndarray]:
-        """Graph inputs for one unpadded row of `ids`, which follows `past_length` cached tokens."""
-        total = past_length + len(ids)
+        """Graph inputs for one or more unpadded rows of `ids`, which follow `past_length` cached tokens."""
+        ids = np.atleast_2d(ids)
+        count, total = len(ids), past_length + ids.shape[1]
         rows = {
             "tokens": ids,
-            "mask": np.ones(total),
-            "positions": np.arange(past_length, total),
-            "zeros": np.zeros(len(ids)),
+            "mask": np.ones((count, total)),
+            "positions": np.tile(np.arange(past_length, total), (count, 1)),
+            "zeros": np.zeros(ids.shape),
         }
         feeds = {}
         for spec in self.inputs:
             if wanted is not None and spec.name not in wanted:
                 continue
             if spec.role == "cache":
-                feeds[spec.name] = past[spec.name] if past else np.zeros(spec.empty_shape, spec.dtype)
+                feeds[spec.name] = past[spec.name] if past else np.zeros((count, *spec.empty_shape[1:]), spec.dtype)
             else:
-                feeds[spec.name] = rows[spec.role][None].astype(spec.dtype)
+                feeds[spec.name] = rows[spec.role].astype(spec.dtype)
         return feeds

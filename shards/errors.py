@@ -7,5 +7,9 @@ class InputError(Exception):
     """The model, data or settings cannot be used. The message names the cause and the remedy."""
 
 
+class RefusedError(InputError):
+    """The runtime cannot run the model on these inputs."""
+
+
 class DamagedError(Exception):
     """A checkpoint does not match its checksum. The argument is the file's name."""

@@ -44,7 +44,13 @@ def read_decoder(graph: ir.Graph, head_size: int | None, context_length: int | N
         raise _cannot_feed(f"The model only takes batches of exactly {batch} rows")
     limits = [limit for limit in (context_length, *_rotary_lengths(graph)) if limit]
     fixed_length = length if isinstance(length, int) else None
-    return Decoder(tuple(inputs), name_of(main_output(graph)), min(limits, default=None), fixed_length)
+    return Decoder(
+        tuple(inputs),
+        name_of(main_output(graph)),
+        min(limits, default=None),
+        fixed_length,
+        isinstance(batch, ir.SymbolicDim),
+    )
 
 
 def _cannot_feed(cause: str) -> InputError:

@@ -13,6 +13,7 @@ from shards.inventory import Inventory, Use
 from shards.spec import Shard, Site, Weight, result_key
 
 CONTRIB = "com.microsoft"
+SIGNATURE = "shardquant, shard by shard"
 
 
 def rewrite(model: ir.Model, inventory: Inventory, shards: Sequence[Shard], accuracy_level: int) -> dict[str, str]:
@@ -28,6 +29,7 @@ def rewrite(model: ir.Model, inventory: Inventory, shards: Sequence[Shard], accu
         for weight in shard.weights:
             rewriter.quantize(weight, uses[weight.name])
     model.opset_imports.setdefault(CONTRIB, 1)
+    model.metadata_props["quantized_by"] = SIGNATURE
     return rewriter.result_keys
 
 

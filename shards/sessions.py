@@ -11,7 +11,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from algorithms.device import CPU, Device
-from shards.errors import GPU_REMEDY, InputError
+from shards.errors import GPU_REMEDY, InputError, RefusedError
 
 FATAL_ONLY = 4  # errors arrive as exceptions
 CUDA = "CUDAExecutionProvider"
@@ -70,7 +70,7 @@ def explained() -> Iterator[None]:
     except refusals as error:
         if any(sign in str(error) for sign in ("bad_alloc", "Failed to allocate", "out of memory")):
             raise MemoryError(str(error)) from None
-        raise InputError(
+        raise RefusedError(
             f"ONNX Runtime cannot run this model: {' '.join(str(error).split())} "
             "Check the export and --seq-len, or use --method rtn --no-validate, which never runs it."
         ) from None

@@ -157,7 +157,10 @@ def decoder(folder, layers=3, hidden=64, inner=160, fused=True, tied=True, dtype
 
 
 def plain_attention(folder):
-    """One block in standard operators, with int32 inputs, positions and a cache that grows by Concat."""
+    """One block in standard operators, with int32 inputs, positions and a cache that grows by Concat.
+
+    It declares a batch dimension, but its mask only works for one row.
+    """
     b, hidden, heads = Builder(), 64, 2
     ids, mask, positions = (
         b.input(name, ["batch", name], np.int32) for name in ("input_ids", "attention_mask", "position_ids")

@@ -33,7 +33,7 @@ def slow_gptq(X, W, grid):
     energy = np.diag(H).copy()
     blocks = sorted(np.arange(len(H)).reshape(-1, size), key=lambda block: -energy[block].max())
     order = np.concatenate([block[np.argsort(-energy[block])] for block in blocks])
-    H = (H + np.diag(0.1 * energy + 0.01 * np.median(energy)))[np.ix_(order, order)]
+    H = (H + np.diag(max(0.1, 0.5 * len(H) / len(X)) * energy + 0.01 * np.median(energy)))[np.ix_(order, order)]
     U = np.linalg.cholesky(np.linalg.inv(H)).T
     W, Q = W[order].astype(np.float64), np.zeros(W.shape)
     for j in range(len(W)):
@@ -122,7 +122,7 @@ def test_damping_is_raised_when_the_factor_fails():
         np.linalg.cholesky(np.tril(H) + np.tril(H, -1).T + 0.11 * np.eye(32))
     W = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
     gram = Gram(32)
-    gram.H[:] = H
+    gram.H[:], gram.tokens = H, 1000
     solved = gptq.Solver(gram, np.ones(32, np.float32), Grid(8, 32, False, FP32)).quantize(W)
     np.testing.assert_allclose(values(solved, 32), W, atol=0.1)
 

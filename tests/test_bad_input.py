@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from pipeline import InputError
+from pipeline import InputError, Job
 from tests import graphs
 from tests.helpers import RTN, cli, digests, run, write_rows
 
@@ -91,3 +91,24 @@ def test_files_that_only_look_like_ours_are_kept(model, out):
         path.write_text("precious")
     run(model, out, **RTN)
     assert all(path.read_text() == "precious" for path in theirs)
+
+
+def test_an_edited_config_survives_a_rerun_and_a_new_job(model, out):
+    run(model, out, **RTN)
+    (out / "genai_config.json").write_text("precious")
+    run(model, out, **RTN)
+    with pytest.raises(InputError, match="edited since"):
+        run(model, out, bits=8, **RTN)
+    assert (out / "genai_config.json").read_text() == "precious"
+
+
+def test_a_report_does_not_vouch_for_someone_elses_model(model, out):
+    run(model, out, **RTN)
+    shutil.copy(model / "model.onnx", out)
+    with pytest.raises(InputError, match="did not write"):
+        run(model, out, **RTN)
+
+
+def test_python_gets_the_same_error_for_a_bad_setting():
+    with pytest.raises(InputError, match="--bits cannot be '3'"):
+        Job("model", "out", bits=3)

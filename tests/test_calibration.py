@@ -39,7 +39,7 @@ def test_each_row_passes_each_shard_once(model, data, out, monkeypatch):
 
     monkeypatch.setattr(Runner, "run", counted)
     run(model, out, data, validate=False, **SHORT)
-    assert list(passes.values()) == [1] * 8 * 4
+    assert list(passes.values()) == [1] * 2 * 4  # four rows run together
 
 
 def test_workers_and_threads_do_not_change_the_bytes(tmp_path, data):

@@ -9,7 +9,6 @@ import pytest
 
 from pipeline import InputError, Job
 from pipeline.jobfile import read_settings
-from pipeline.settings import job_from
 from tests.helpers import COMMAND, RTN, cli, digests, report_of, run
 
 
@@ -85,7 +84,7 @@ def test_clean_removes_the_checkpoints_and_nothing_else(model, tmp_path, out):
 
 def loaded(tmp_path, content):
     (tmp_path / "job.yaml").write_bytes(content)
-    return job_from(read_settings(str(tmp_path / "job.yaml")))
+    return Job(**read_settings(str(tmp_path / "job.yaml")))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

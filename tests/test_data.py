@@ -1,18 +1,23 @@
+import bz2
+import csv
 import gzip
+import io
 import json
+import lzma
 import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from pipeline import InputError, Job, records
 from pipeline.plan import Planner
 from pipeline.samples import choose_samples
 from pipeline.source import find_graph, open_source
+from pipeline.store import in_batches
 from tests import graphs
-from tests.helpers import digests, run, write_rows
+from tests.helpers import decoded, digests, relative_error, run, write_rows
 
 ROWS = [row[: 5 + 3 * index] for index, row in enumerate(graphs.token_rows(12, 64))]
 LINES = [json.dumps({"input_ids": row}) for row in ROWS]
@@ -54,6 +59,15 @@ FILES = {
     "rows.jsonl": lambda path: path.write_text("\n".join(LINES)),
     "windows.jsonl": lambda path: path.write_bytes("\r\n\r\n".join(["", *LINES, ""]).encode("utf-8-sig")),
     "rows.jsonl.gz": lambda path: path.write_bytes(gzip.compress("\n".join(LINES).encode())),
+    "rows.jsonl.bz2": lambda path: path.write_bytes(bz2.compress("\n".join(LINES).encode())),
+    "rows.json.xz": lambda path: path.write_bytes(lzma.compress("\n".join(LINES).encode())),
+    "rows.jsonl.zst": lambda path: path.write_bytes(pa.compress("\n".join(LINES).encode(), "zstd", asbytes=True)),
+    "list.json": lambda path: path.write_text(json.dumps([{"input_ids": [row]} for row in ROWS], indent=1)),
+    "wrapped.json": lambda path: path.write_text(json.dumps({"version": 1, "data": ROWS})),
+    "ids.csv": lambda path: path.write_text("\n".join(["input_ids", *map(str, ROWS)])),
+    "late mask.jsonl": lambda path: path.write_text(
+        "\n".join([LINES[0], *(json.dumps({"input_ids": [*row, 9], "attention_mask": [*row, 0]}) for row in ROWS[1:])])
+    ),
     "mixed.jsonl": lambda path: path.write_text(
         "\n".join(json.dumps({"id": index or "first", "input_ids": row}) for index, row in enumerate(ROWS))
     ),
@@ -130,15 +144,16 @@ def test_rows_past_those_needed_are_not_read(model, tmp_path):
         ('{"input_ids": [5]}', "no usable rows"),
         ('{"input_ids": [5, 128]}', "token id 128, outside the model's vocabulary of 128"),
         ('{"input_ids": [5, -100]}', "token id -100"),
-        ('{"input_ids": [5, null]}', "has gaps"),
-        ('{"input_ids": "5 6"}', "cannot be read as JSON Lines"),
+        ('{"input_ids": [5, null]}', "not of whole numbers"),
+        ('{"input_ids": 5}', "line 1, holds"),
         ('{"input_ids": [5, 6], "attention_mask": [1]}', "mask of 1"),
-        ('{"prompt": "a"}', r"no input_ids or text column, only \['prompt'\]"),
+        ('{"prompt": "a"}', r"no input_ids or text or messages column, only \['prompt'\]"),
         ('{"text": "a", "Text": "b"}', "differ only in spelling"),
         ('{"text": "a"}', "there is no .*tokenizer.json"),
-        ('[{"text": "a"}]', "one object a line"),
-        ('{"input_ids": [5, 6]}\n{"input_', "cannot be read"),
-        ("[" * 5000, "cannot be read"),
+        ('{"input_ids": [5, 6]}\n\n{"ids": [5, 6]}', "line 3, has no input_ids"),
+        ('{"messages": [{"role": "user", "content": "a"}]}', "no chat template"),
+        ('{"input_ids": [5, 6]}\n{"input_', "line 2, is not valid JSON"),
+        ("[" * 5000, "nested too deeply"),
         ('{"text": "' + "a" * 10_000, "a line of over"),
     ],
     ids=lambda value: value[:30],
@@ -153,3 +168,79 @@ def test_unusable_data_is_named(model, tmp_path, monkeypatch, content, message):
 def test_too_few_tokens_for_the_gate_says_how_many_are_needed(model, data):
     with pytest.raises(InputError, match=r"needs 4,096 tokens .* only 768 are left. Add 3,328"):
         chosen(model, data, samples=90, validate=True)
+
+
+TEXTS = [" ".join(f"wörd{index}" for index in row) for row in ROWS]
+
+
+@pytest.mark.parametrize("title", ["", "Exported text, January\r\n\r\n"])
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_a_table_as_people_save_it(model_with_tokenizer, tmp_path, separator, title):
+    content = io.StringIO()
+    rows = [[f'a;"b",\n{index}', text] for index, text in enumerate(TEXTS)]
+    csv.writer(content, delimiter=separator).writerows([["id", " Text"], [], *rows, ["", ""]])
+    (tmp_path / "d.csv").write_bytes((title + content.getvalue()).encode("utf-8-sig"))
+    assert chosen(model_with_tokenizer, tmp_path / "d.csv")[0] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"id,text\n1,a, b", "line 2, has 3 fields"), (b"text\ncaf\xe9", "not UTF-8"), (b'text\n"a', "cannot be read")],
+)
+def test_an_ambiguous_table_is_named(model_with_tokenizer, tmp_path, content, message):
+    (tmp_path / "d.csv").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        chosen(model_with_tokenizer, tmp_path / "d.csv")
+
+
+def test_plain_text_and_a_named_column(model_with_tokenizer, tmp_path):
+    (tmp_path / "d.txt").write_bytes("\r\n\r\n".join(TEXTS).encode("utf-8-sig"))
+    table = write_rows(tmp_path / "d.parquet", TEXTS, "Body", text=["wörd3 wörd4"] * len(TEXTS))
+    assert (
+        chosen(model_with_tokenizer, tmp_path / "d.txt")[0]
+        == chosen(model_with_tokenizer, table, column="body")[0]
+        == ROWS
+    )
+
+
+def test_a_datasets_folder_starts_with_its_training_split(model, tmp_path):
+    for name in ("test/data-0.arrow", "train/cache-0.arrow", "train/data-0.arrow"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        table = pa.table({"input_ids": ROWS if name == "train/data-0.arrow" else [[3, 3]]})
+        with pa.ipc.new_stream(tmp_path / name, table.schema) as writer:
+            writer.write_table(table)
+    for name in ("dataset_dict.json", "train/state.json", "README.txt"):
+        (tmp_path / name).write_text("{}")
+    assert chosen(model, tmp_path)[0] == [*ROWS, [3, 3]]
+
+
+def conversation(folder, template):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing(single="wörd1 $A", special_tokens=[("wörd1", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "wörd1", "chat_template": template}))
+    messages = [{"role": "wörd7", "content": "wörd8"}, {"role": "wörd9", "content": "wörd10"}]
+    return chosen(folder, write_rows(folder / "d.parquet", [messages], "messages"))[0]
+
+
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }} "])
+def test_messages_go_through_the_template_with_one_start_token(model_with_tokenizer, opening):
+    turns = "{% for m in messages %}{{ m.role }} {% generation %}{{ m.content }} wörd2 {% endgeneration %}{% endfor %}"
+    assert conversation(model_with_tokenizer, opening + turns) == [[1, 7, 8, 2, 9, 10, 2]]
+
+
+def test_a_template_cannot_reach_python(model_with_tokenizer):
+    with pytest.raises(InputError, match="unsafe"):
+        conversation(model_with_tokenizer, "{{ raise_exception.__globals__.keys() }}")
+
+
+def test_every_row_counts_in_any_order_and_however_rows_are_stacked(model, tmp_path, monkeypatch):
+    rows = [*graphs.token_rows(1, 40), *graphs.token_rows(3, 5, seed=2)]
+    for name, ordered in {"a": rows, "b": rows[::-1], "fewer": rows[:3]}.items():
+        report = run(model, tmp_path / name, write_rows(tmp_path / f"{name}.parquet", ordered), validate=False)
+        assert report.calibration.tokens == sum(map(len, ordered))
+    assert digests(tmp_path / "a") == digests(tmp_path / "b") != digests(tmp_path / "fewer")
+    monkeypatch.setattr("pipeline.job.in_batches", lambda rows, stacked=False: in_batches(rows))
+    run(model, tmp_path / "apart", tmp_path / "a.parquet", validate=False)
+    for together, apart in zip(decoded(tmp_path / "a"), decoded(tmp_path / "apart"), strict=True):
+        assert relative_error(together, apart) < 0.02

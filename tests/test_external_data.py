@@ -106,7 +106,7 @@ def test_inline_weights_give_the_same_model(tmp_path):
 
 
 def test_small_external_tensors_are_inlined_in_shards_and_output(tmp_path, data, out):
-    model = graphs.token_model(tmp_path / "m", lambda b, x: b.op("Reshape", b.linear(x, 64, 64), [1, -1, 64]))
+    model = graphs.token_model(tmp_path / "m", lambda b, x: b.op("Reshape", b.linear(x, 64, 64), [0, -1, 64]))
     (tmp_path / "n").mkdir()
     onnx.save(onnx.load(model / "model.onnx"), tmp_path / "n/model.onnx", save_as_external_data=True, size_threshold=0)
     assert run(tmp_path / "n", out, data, **SHORT).status == "passed"

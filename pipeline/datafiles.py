@@ -1,0 +1,76 @@
+"""Find users' data files, and stream their records."""
+
+import bz2
+import csv
+import gzip
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+from fsspec.utils import glob_translate
+
+from pipeline.records import READERS, Columns, Record
+from pipeline.storage import Folder, open_folder, redacted
+from shards.errors import InputError
+
+DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda file: pa.CompressedInputStream(file, "zstd"),
+}
+# Hidden files, markers, and what the `datasets` library and people keep beside the rows.
+LITTER = re.compile(r"(^|/)([._]|cache-[^/]*\.arrow$|(dataset_\w+|state)\.json$|(readme|license)[^/]*$)", re.IGNORECASE)
+UNREADABLE = (pa.ArrowException, OSError, EOFError, csv.Error, lzma.LZMAError, zlib.error)
+
+
+def read_records(url: str, columns: Columns) -> Iterator[tuple[str, Record]]:
+    """Each record, with where it is."""
+    folder, names = _files(url)
+    for name in names:
+        label, (kind, compression) = folder.label(name), _suffixes(name)
+        try:
+            with folder.open(name) as stored:
+                file = DECOMPRESSORS[compression](stored) if compression else stored
+                yield from READERS[kind](file, label, columns)
+        except UnicodeDecodeError:
+            raise InputError(f"{label} is not UTF-8 text. Save it again as UTF-8.") from None
+        except UNREADABLE as error:
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(f"{label} cannot be read as {kind[1:]} ({cause}). Copy or save it again.") from None
+
+
+def _files(url: str) -> tuple[Folder, list[str]]:
+    folder = open_folder(url)
+    parent, name = folder.split()
+    if parent.size(name) is not None:
+        if _suffixes(name)[0] not in READERS:
+            raise InputError(f"{folder.label()} is not a kind of data that can be read. Use {', '.join(READERS)}.")
+        return parent, [name]
+    names, pattern = folder.listing(deep=True), ""
+    while not names and re.search(r"[*?[]", folder.label()):
+        folder, part = folder.split()
+        pattern = f"{part}/{pattern}" if pattern else part
+    if pattern:
+        matches = re.compile(glob_translate(pattern)).match
+        names = {name: size for name, size in folder.listing(deep="/" in pattern).items() if matches(name)}
+    usable = [name for name in names if _suffixes(name)[0] in READERS and not LITTER.search(name)]
+    if not usable:
+        raise InputError(f"There is no data at {redacted(url)}. Pass a {', '.join(READERS)} file, folder or glob.")
+    kinds = sorted({_suffixes(name)[0] for name in usable})
+    if len(kinds) > 1 and not pattern:
+        raise InputError(
+            f"{folder.label()} holds {' and '.join(kinds)} files. Choose with a glob, such as *{kinds[0]}."
+        )
+    # A data set's test split sorts before its training split, and is the last that should be calibrated on.
+    return folder, sorted(usable, key=lambda name: (not re.search(r"(^|/)train\b", name), name))
+
+
+def _suffixes(name: str) -> tuple[str, str]:
+    """The format's, and the compression's if there is one."""
+    path = PurePosixPath(redacted(name).lower())  # a signed link has a query after its name
+    return (path.with_suffix("").suffix, path.suffix) if path.suffix in DECOMPRESSORS else (path.suffix, "")
