@@ -27,7 +27,9 @@ class Fitter:
         grid, xp, (blocks, _, n) = self._grid, self._xp, W.shape
         scales, zeros = xp.empty((blocks, n), np.float32), xp.empty((blocks, n), np.uint8)
         scratch = xp.empty((SEARCH_SCRATCH_ROWS, n), np.float32)
-        self._search(W, importance, self._factors, np.float32(grid.top), grid.symmetric, scales, zeros, scratch)
+        self._search(
+            W, importance, self._factors, np.float32(grid.top), grid.symmetric, grid.positive, scales, zeros, scratch
+        )
         return _as_stored(scales, grid.scale_type, xp), zeros
 
 

@@ -13,6 +13,7 @@ class Grid:
     block_size: int
     symmetric: bool
     scale_type: np.dtype
+    positive: bool = False  # whether a symmetric grid must do without negative scales
 
     @property
     def top(self) -> int:

@@ -25,6 +25,7 @@ def search_ranges(
     factors: np.ndarray,
     top: np.float32,
     symmetric: bool,
+    positive: bool,
     scales: np.ndarray,
     zeros: np.ndarray,
     scratch: np.ndarray,
@@ -46,6 +47,8 @@ def search_ranges(
             # A signed scale puts the largest magnitude on the symmetric grid's longer side.
             extreme = high[j] if high[j] > -low[j] else low[j]
             step = -extreme / middle if symmetric else (high[j] - low[j]) / top
+            if symmetric and positive:
+                step = max(high[j] / (middle - ONE), -low[j] / middle)
             span[j] = step if abs(step) > NEGLIGIBLE else ONE
         for f in range(len(factors)):
             factor = factors[f]

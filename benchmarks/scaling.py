@@ -18,7 +18,7 @@ def main() -> None:
     for workers, samples in ((2, 16), (1, 16), (2, 16), (2, 160)):
         flags = ["--executor", "ray", "--threads", 1, "--workers", workers, "--samples", samples]
         command = [*SHARDQUANT, "quantize", options.model, fresh(output), "--calibration", options.calibration]
-        run = measure([*command, *LIKE_FOR_LIKE, *flags])
+        run = measure([*command, *LIKE_FOR_LIKE, *flags], interval=4)  # watching memory takes a core's time too
         assert f"in {samples} rows" in run.log
         stamps = [float(stamp) for stamp in re.findall(r"\[ *([\d.]+) s\] (?:Quantizing|Stitching)", run.log)]
         names = " ".join(path.name for path in output.glob("*.data"))  # named by content

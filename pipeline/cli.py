@@ -18,6 +18,7 @@ METAVARS = {
     "validation": "DATA",
     "work": "URL",
     "worker_memory": "SIZE",
+    "max_file_size": "SIZE",
     "shuffle": "SEED",
 }
 

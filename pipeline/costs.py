@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from pipeline.fleet import Cost
 from pipeline.store import BATCH_TOKENS
-from shards import nbits
+from shards import layout
 from shards.spec import Shard
 
 PROCESS_BYTES = 270 * 2**20  # Python and the libraries
@@ -32,12 +32,12 @@ class Workload:
 
 def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> Cost:
     """For a task that runs `tokens_run` through the shard, and may solve it."""
-    held = sum(tensor.nbytes for tensor in shard.program.tensors) if tokens_run else 0
+    held = _held_bytes(shard) if tokens_run else 0
     sites, plain = (shard.sites, shard.plain) if solves else ((), ())
     grams = sum(4 * site.k**2 for site in sites)
     running = _running_bytes(shard, load) if tokens_run else 0
     solving = [4 * site.k**2 + max(8 * w.k * min(w.n, 2048) + 2 * w.k * w.n for w in site.weights) for site in sites]
-    rounding = [nbits.size(weight) + min(BAND_BYTES, 3 * weight.tensor.nbytes) for weight in plain]
+    rounding = [layout.size(weight) + min(BAND_BYTES, 3 * weight.tensor.nbytes) for weight in plain]
 
     flops: float = tokens_run * _forward_flops(shard, load)
     flops += sum(site.k**2 * (load.calibration_tokens + site.k / 3 + sum(w.n for w in site.weights)) for site in sites)
@@ -73,7 +73,7 @@ def quantized_run_cost(shard: Shard, load: Workload) -> Cost:
 
 def comparison_cost(head: Shard, load: Workload) -> Cost:
     """Both heads at once; the quantized one, with its packed copy, is at most as large as the float one."""
-    held = 2 * sum(tensor.nbytes for tensor in head.program.tensors)
+    held = 2 * _held_bytes(head)
     vocabulary = max((n for _, n in head.products), default=0)
     memory = PROCESS_BYTES + held + 4 * 4 * LOGIT_TOKENS * vocabulary
     flops = 2 * load.gate_tokens * sum(2 * k * n for k, n in head.products)
@@ -105,3 +105,8 @@ def _running_bytes(shard: Shard, load: Workload) -> int:
     return 4 * load.batch_tokens * (activations + heads * load.row_length) + 4 * load.batch_tokens * carried_bytes(
         shard
     )
+
+
+def _held_bytes(shard: Shard) -> int:
+    """A 16-bit tensor is held beside its fp32 copy."""
+    return sum(tensor.nbytes * (3 if tensor.dtype.itemsize == 2 else 1) for tensor in shard.program.tensors)

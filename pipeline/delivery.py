@@ -11,11 +11,11 @@ from fnmatch import fnmatch
 import xxhash
 from pydantic import ValidationError
 
+from pipeline.naming import DATA_FILES, WEB_FOLDER, Naming, is_data, is_graph, same_config
 from pipeline.report import REPORT_FILE, File, Report
-from pipeline.source import GRAPH_FILE, Source
+from pipeline.source import Source
 from pipeline.stage import OvertakenError
 from pipeline.storage import PARTIALS, Folder, LocalFolder
-from pipeline.tasks import DATA_FILES
 from shards.errors import InputError
 from shards.rewriting import SIGNATURE
 
@@ -31,23 +31,23 @@ class Output:
         self.folder = folder
         self._leftovers = {name for name in folder.listing() if fnmatch(name, DATA_FILES) or fnmatch(name, PARTIALS)}
 
-    def check(self, source: Source) -> None:
+    def check(self, source: Source, naming: Naming) -> None:
         """Refuse a folder in which a file that is not an earlier output would be replaced."""
         label = self.folder.label()
-        if _real(self.folder) == _real(source.folder):
+        if _real(source.folder) in (_real(self.folder), _real(self.folder / WEB_FOLDER)):
             raise InputError(f"OUTPUT is the model's own folder, {label}. Choose another, so the original is kept.")
         if (earlier := self._report()) and earlier.format_version > Report.model_fields["format_version"].default:
             raise InputError(
                 f"{label} was written by shardquant {earlier.shardquant}. Upgrade, or choose another OUTPUT."
             )
-        companions = source.output_companions()
-        for name in sorted(self.folder.listing().keys() & {GRAPH_FILE, REPORT_FILE, *companions}):
+        companions = naming.companions()
+        for name in sorted(self._listing().keys() & {*naming.graphs, REPORT_FILE, *companions}):
             content = self.folder.read(name)
-            if name == GRAPH_FILE:  # a killed delivery leaves a graph that the report does not list
+            if is_graph(name):  # a killed delivery leaves a graph that the report does not list
                 ours = SIGNATURE.encode() in content
             else:
                 listed = earlier is not None and (name == REPORT_FILE or earlier.files.get(name) == described(content))
-                ours = listed or content == companions.get(name)
+                ours = listed or (name in companions and same_config(content, companions[name]))
             if not ours:
                 raise InputError(
                     f"{label} holds a {name} that shardquant did not write, or that was edited since. "
@@ -59,12 +59,12 @@ class Output:
         report = self._report()
         if report is None or report.status == "failed" or job_key not in (None, report.job_key):
             return None
-        sizes = self.folder.listing()
+        sizes = self._listing()
 
         def is_whole(name: str, file: File) -> bool:
-            if fnmatch(name, DATA_FILES):
+            if fnmatch(name, DATA_FILES) or (job_key and is_data(name)):
                 return sizes.get(name) == file.bytes
-            return name in sizes and (bool(job_key and name != GRAPH_FILE) or described(self.folder.read(name)) == file)
+            return name in sizes and (bool(job_key and not is_graph(name)) or self.folder.digest(name) == file.xxh128)
 
         with suppress(FileNotFoundError):
             return report if all(is_whole(name, file) for name, file in report.files.items()) else None
@@ -72,16 +72,20 @@ class Output:
 
     def deliver(self, staging: Folder, companions: dict[str, bytes], report: Report) -> None:
         earlier = self._report()
+        graphs, data = ([name for name in report.files if kind(name)] for kind in (is_graph, is_data))
         # Flushing takes seconds, and only matters when a power cut could otherwise cost the earlier model.
-        durably = self.folder.size(GRAPH_FILE) is not None
-        for name in report.files.keys() - companions.keys() - {GRAPH_FILE}:
+        durably = self._holds_a_model()
+        if not all(fnmatch(name, DATA_FILES) for name in data):
+            self.folder.remove(graphs)  # with fixed names, an earlier graph would read the new data
+        for name in data:
             self.folder.take(name, staging, durably)
         for name, content in companions.items():
             self.folder.write(name, [content])
         self._write_report(self.folder, report)
-        self.folder.take(GRAPH_FILE, staging, durably)
+        for name in graphs:
+            self.folder.take(name, staging, durably)
         # Only names in this folder: a report that was edited cannot have anything else removed.
-        replaced = self.folder.listing().keys() & (earlier.files if earlier else {})
+        replaced = self._listing().keys() & (earlier.files if earlier else {})
         self.folder.remove((self._leftovers | replaced) - report.files.keys())
         (self.folder / FAILED).remove([REPORT_FILE])
         (self.folder / FAILED).remove_if_empty()
@@ -92,9 +96,16 @@ class Output:
 
     def record_failure(self, report: Report) -> str:
         """Write the report alone, apart from any earlier model's. Returns where it is."""
-        folder = self.folder if self.folder.size(GRAPH_FILE) is None else self.folder / FAILED
+        folder = self.folder / FAILED if self._holds_a_model() else self.folder
         self._write_report(folder, report)
         return folder.label(REPORT_FILE)
+
+    def _listing(self) -> dict[str, int]:
+        below = {f"{WEB_FOLDER}/{name}": size for name, size in (self.folder / WEB_FOLDER).listing().items()}
+        return self.folder.listing() | below
+
+    def _holds_a_model(self) -> bool:
+        return any(map(is_graph, self._listing()))
 
     def _report(self) -> Report | None:
         with suppress(FileNotFoundError, NotADirectoryError, ValidationError):

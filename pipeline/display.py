@@ -39,8 +39,12 @@ def summary_lines(report: Report, where: str) -> Iterator[str]:
         perplexity = " -> ".join(f"{value or float('inf'):.2f}" for value in (gate.float_perplexity, gate.perplexity))
         yield f"Quality  KL {gate.kl:.4f}, top-1 agreement {gate.top1_agreement:.1%}, perplexity {perplexity}"
         yield f"         on {gate.tokens:,} tokens ({gate.data})"
-    if rounded := sum(len(shard.rounded_for_lack_of_signal) for shard in report.shards):
-        yield f"Note     {rounded} weights saw only zeros in calibration, and were rounded; report.json names them"
+    if rounded := sum(len(shard.rounded) for shard in report.shards):
+        yield f"Note     {rounded} weights saw too little in calibration, and were rounded; report.json names them"
+    if report.fp16_overflows:
+        yield f"Warning  {len(report.fp16_overflows)} values pass fp16's range, as in the source; see report.json"
+    if gate and gate.decode_check.startswith("skipped"):
+        yield f"Note     the whole-model check was {gate.decode_check}"
     yield f"Time     {duration(report.seconds)}"
     yield f"Files    {where}"
 

@@ -10,7 +10,6 @@ from pipeline.fleet import Node, Staffing, Worker
 from pipeline.plan import Plan
 from pipeline.settings import Job
 from pipeline.simulation import SimulatedTask, simulate
-from pipeline.stitch import file_count
 from pipeline.storage import Folder, LocalFolder
 from shards.errors import InputError
 
@@ -65,7 +64,7 @@ def first_wave(plan: Plan, fastest: Worker) -> list[SimulatedTask]:
 def seconds_on(plan: Plan, workers: Sequence[Worker]) -> float:
     """Simulated, from the first task to the last."""
     load, solving = plan.load, first_wave(plan, workers[0])
-    files = file_count(plan)
+    files = min(-(-plan.output_bytes // plan.file_cap), len(plan.result_keys))
     stages = [solving, [SimulatedTask(costs.copy_cost(plan.output_bytes // files))] * files]
     if load.gate_tokens:
         gate = [replace(costs.quantized_run_cost(part.shard, load), memory=0) for part in plan.parts[:-1]]

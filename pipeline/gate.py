@@ -1,40 +1,49 @@
 """Validate the stitched files against the float model, on tokens that nothing was tuned on."""
 
 import math
-from dataclasses import replace
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import onnxruntime
 
 from algorithms.divergence import Divergence
 from pipeline import costs, machine, units
-from pipeline.plan import Plan
-from pipeline.report import File, Validation
+from pipeline.plan import Plan, decoder_of
+from pipeline.report import Validation
 from pipeline.samples import Samples
+from pipeline.settings import Job
 from pipeline.shard_task import Pass, ShardTask
-from pipeline.source import GRAPH_FILE
+from pipeline.source import Source
 from pipeline.stage import Crew
 from pipeline.storage import Folder
 from pipeline.store import Lane, in_batches
 from pipeline.tasks import CompareTask, Head, WholeModelTask
-from shards import graph
+from shards import graph, views
+from shards.decoder import Decoder
 from shards.extraction import Extractor
 
 # One model on one text should agree with itself. Rounding activations to int8 gives about a hundredth of this.
 DECODE_KL_LIMIT = 0.1
 
 
+@dataclass(frozen=True)
+class Stitched:
+    """The model under test, in the work store."""
+
+    folder: Folder
+    files: Sequence[str]
+    graphs: Sequence[str]
+    is_bf16: bool
+
+
 def validate(
-    plan: Plan,
-    samples: Samples,
-    max_kl: float,
-    weights: Folder,
-    reference: Lane,
-    staging: Folder,
-    files: dict[str, File],
-    crew: Crew,
+    job: Job, plan: Plan, samples: Samples, source: Source, reference: Lane, stitched: Stitched, crew: Crew
 ) -> Validation:
-    total = _second_wave(plan, samples, weights, reference, staging, crew)
-    decode_check, steps = _check_whole_model(plan, samples, staging, files, crew)
+    view = views.flat_view([graph.load(stitched.folder.read(name), "The stitched model") for name in stitched.graphs])
+    decoder, qdq_level, max_kl = decoder_of(view, source), job.accuracy_level or 1, job.max_kl
+    total = _second_wave(plan, samples, source.folder, reference, stitched, Extractor(view, qdq_level), decoder, crew)
+    decode_check, steps = _check_whole_model(plan, samples, stitched, decoder, qdq_level, crew)
     kl, decode_kl = total.kl / total.tokens, steps.kl / max(1, steps.tokens)
     failure = None
     if not math.isfinite(kl):
@@ -61,12 +70,19 @@ def validate(
 
 
 def _second_wave(
-    plan: Plan, samples: Samples, weights: Folder, reference: Lane, staging: Folder, crew: Crew
+    plan: Plan,
+    samples: Samples,
+    weights: Folder,
+    reference: Lane,
+    stitched: Stitched,
+    extractor: Extractor,
+    decoder: Decoder,
+    crew: Crew,
 ) -> Divergence:
     assert plan.decoder is not None
-    lane = Lane(staging / "activations", reference.batches)
+    lane = Lane(stitched.folder / "activations", reference.batches)
     lane.fill(in_batches(samples.gate))
-    extractor = Extractor(graph.load(staging.read(GRAPH_FILE), "The stitched model"))
+    staging = stitched.folder / posixpath.dirname(stitched.graphs[0])
     *body, head = (
         replace(part, shard=replace(part.shard, program=extractor.extract(part.shard.takes, part.shard.gives)))
         for part in plan.parts
@@ -76,12 +92,10 @@ def _second_wave(
         cost = costs.quantized_run_cost(part.shard, plan.load)
         cost = replace(cost, memory=min(cost.memory, plan.worker_bytes))
         passes = [Pass(lane, calibrates=False, hands_on=True)]
-        tasks.append(
-            ShardTask(f"shard {index}", cost, part.span, part.shard, staging, plan.decoder, passes, None, True)
-        )
+        tasks.append(ShardTask(f"shard {index}", cost, part.span, part.shard, staging, decoder, passes, None, True))
     original = plan.parts[-1].shard
-    heads = Head(original.program, weights, reference), Head(head.shard.program, staging, lane)
-    tasks.append(CompareTask("the head", costs.comparison_cost(original, plan.load), head.span, plan.decoder, *heads))
+    heads = Head(original.program, plan.decoder, weights, reference), Head(head.shard.program, decoder, staging, lane)
+    tasks.append(CompareTask("the head", costs.comparison_cost(original, plan.load), head.span, *heads))
 
     def discard_input(task: ShardTask | CompareTask) -> None:
         lane.discard(task.span.start)
@@ -93,13 +107,23 @@ def _second_wave(
 
 
 def _check_whole_model(
-    plan: Plan, samples: Samples, staging: Folder, files: dict[str, File], crew: Crew
+    plan: Plan, samples: Samples, stitched: Stitched, decoder: Decoder, qdq_level: int, crew: Crew
 ) -> tuple[str, Divergence]:
-    assert plan.decoder is not None
+    if stitched.is_bf16:
+        return "skipped: a bf16 model runs on CUDA, not on a CPU; the other figures are of an fp32 copy", Divergence()
     cost = costs.whole_model_cost(plan.output_bytes)
     if cost.memory > min(crew.memory, max((worker.memory for worker in crew.pool.workers()), default=crew.memory)):
         return f"skipped: the whole model needs {units.size(cost.memory)} on one worker", Divergence()
-    task = WholeModelTask("the whole model", cost, staging, list(files), plan.decoder, max(samples.gate, key=len))
+    task = WholeModelTask(
+        "the whole model",
+        cost,
+        stitched.folder,
+        stitched.files,
+        stitched.graphs,
+        qdq_level,
+        decoder,
+        max(samples.gate, key=len),
+    )
     (steps,) = crew.run("Decoding", [task])
     return "cached steps against a full pass" if steps.tokens else "loaded and ran; no cache to step with", steps
 

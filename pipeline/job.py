@@ -8,11 +8,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import onnx_ir as ir
+
 from pipeline import estimate, gate, units
 from pipeline.costs import PROCESS_BYTES, Workload
 from pipeline.delivery import Output, described
 from pipeline.errors import GateError, JobError
 from pipeline.export import exported
+from pipeline.finding import find_graphs
+from pipeline.naming import Naming
 from pipeline.plan import Plan, Planner
 from pipeline.progress import Progress
 from pipeline.report import File, Report, ShardResult, Tokens, Validation
@@ -20,7 +24,7 @@ from pipeline.samples import Samples, choose_samples, count_tokens
 from pipeline.scheduler import OutOfMemoryError
 from pipeline.settings import Job
 from pipeline.shard_task import ShardTask
-from pipeline.source import GRAPH_FILE, Source, find_graph, open_source
+from pipeline.source import GRAPH_FILE, Source, open_source
 from pipeline.stage import Crew, OvertakenError
 from pipeline.stitch import stitch
 from pipeline.storage import open_folder
@@ -28,13 +32,17 @@ from pipeline.store import Row, Solution, WorkStore, in_batches, key_of, key_of_
 from pipeline.venue import check_lasting, open_venue
 from pipeline.version import __version__
 from pipeline.wave import Route, solve_shards
+from shards import halving
 from shards.errors import DamagedError, InputError, RefusedError
+from shards.stitching import Origins
+from shards.tensors import Reader
 
 # Raise this with any change to where graphs are cut or to the codes that a method gives, so no old shard is reused.
 RECIPE = 1
-SOLVE_SETTINGS = ("method", "bits", "block_size", "symmetric", "head_bits", "schedule")
-OUTPUT_SETTINGS = (*SOLVE_SETTINGS, "target", "format", "accuracy_level", "validate", "max_kl")
+SOLVE_SETTINGS = ("method", "bits", "block_size", "symmetric", "head_bits", "schedule", "target", "format", "dtype")
+OUTPUT_SETTINGS = (*SOLVE_SETTINGS, "layout", "max_file_size", "accuracy_level", "validate", "max_kl")
 FRUITLESS_RESTARTS_ALLOWED = 5
+OVERFLOW = 1.01 * halving.FP16_MAX  # a masked score is the lowest fp16 value, give or take
 PRESENCE_FILE = "present"
 
 
@@ -48,19 +56,22 @@ def run(job: Job, quiet: bool) -> Report:
     for folder in (output.folder, store.home):
         check_lasting(folder)
         folder.check_writable()
-    folder, name = find_graph(job.model)
-    source = open_source(folder, name) if name else open_source(exported(folder, store, progress), GRAPH_FILE)
+    folder, names = find_graphs(job.model)
+    source = open_source(folder, names) if names else open_source(exported(folder, store, progress), [GRAPH_FILE])
     planner = Planner(job, source)
+    if planner.halves and not job.calibration:
+        raise InputError("--dtype fp16 needs data, to see what would overflow. Pass --calibration DATA.")
     samples = Samples([], [], "seeded random tokens")
     if planner.decoder:
-        samples = choose_samples(job, source, planner.decoder, planner.vocabulary)
-    return _Run(job, source, samples, store, output, progress, started).to_the_end(planner)
+        samples = choose_samples(job, source, planner.decoder, planner.vocabulary, planner.reads_rows)
+    return _Run(job, source, planner, samples, store, output, progress, started).to_the_end()
 
 
 @dataclass
 class _Run:
     job: Job
     source: Source
+    planner: Planner
     samples: Samples
     store: WorkStore
     output: Output
@@ -72,10 +83,9 @@ class _Run:
         solve_key = key_of(
             RECIPE, self.fingerprint, self._settings(SOLVE_SETTINGS), key_of_rows(self.samples.calibration)
         )
-        reference_key = key_of(RECIPE, self.fingerprint, key_of_rows(self.samples.gate))
-        self.companions = self.source.output_companions()
-        self.companion_files = {name: described(content) for name, content in self.companions.items()}
-        digests = {name: file.xxh128 for name, file in self.companion_files.items()}
+        reference_key = key_of(RECIPE, self.fingerprint, self.job.format, key_of_rows(self.samples.gate))
+        self.naming = Naming(self.job, self.source, self.planner.is_half)
+        digests = {name: described(content).xxh128 for name, content in self.naming.companions().items()}
         self.key = key_of(solve_key, reference_key, self._settings(OUTPUT_SETTINGS), digests)
         self.solutions = self.store.solutions(solve_key)
         self.calibration = self._route(solve_key, in_batches(self.samples.calibration, self.samples.stackable))
@@ -83,16 +93,17 @@ class _Run:
         self.reference = self._route(reference_key, in_batches(self.samples.gate))
         self.staging = self.store.staging(self.key) / uuid.uuid4().hex
 
-    def to_the_end(self, planner: Planner) -> Report:
+    def to_the_end(self) -> Report:
         if report := self.output.finished(self.key):
             self.progress.say("Nothing to do: OUTPUT already holds this job's model")
             return report
-        self.output.check(self.source)
+        self.output.check(self.source, self.naming)
         self.solved_before = self.solutions.spans()
         with open_venue(self.job, self.progress) as venue:
             limit, most = estimate.memory_limits(self.job, venue.nodes)
-            plan = planner.plan(self._load, limit, self.solved_before)
+            plan = self.planner.plan(self._load, limit, self.solved_before)
             estimate.check_memory(plan, most)
+            self.naming.check_size(plan.output_bytes)
             stored = sum((self.solutions.folder.listing() | self.calibration.lane.folder.listing(deep=True)).values())
             estimate.check_disk(plan, venue.worker_count(plan), self.store.home, self.output.folder, stored)
             self._announce(plan)
@@ -153,21 +164,29 @@ class _Run:
             plan = Planner(self.job, self.source).plan(self._load, limit, self.solutions.spans())
 
     def _attempt(self, plan: Plan, crew: Crew) -> Report:
-        weights = self.source.folder
         solve_shards(plan, self.source, self.solutions, self.calibration, self.reference, crew)
         self.calibration.lane.folder.remove_all()
-        solved = {part.span: self.solutions.get(part.span) for part in plan.parts if part.shard.weights}
-        files = stitch(plan, weights, self.solutions, list(solved.values()), self.staging, crew)
+        solved = {part.span: self.solutions.get(part.span) for part in plan.parts if part.shard.has_results}
+        peaks = {name: peak for solution in solved.values() for name, peak in solution.peaks.items()}
+        narrowed, kept = halving.halve(plan.quantized[0], peaks) if self.planner.halves else (set(), [])
+        origins = Origins(Reader(self.source.folder), Reader(self.solutions))
+        files = stitch(plan, origins, solved.values(), narrowed, self.naming, self.staging, crew)
         validation = None
         if self.job.validate:
-            lane = self.reference.lane
-            validation = gate.validate(plan, self.samples, self.job.max_kl, weights, lane, self.staging, files, crew)
+            stitched = gate.Stitched(
+                self.staging, list(files), self.naming.graphs, self.planner.float_type == ir.DataType.BFLOAT16
+            )
+            validation = gate.validate(self.job, plan, self.samples, self.source, self.reference.lane, stitched, crew)
         self._check_source()
-        report = self._report(plan, solved, files, validation)
+        companions = self.naming.companions(files)
+        report = self._report(plan, solved, files, companions, validation)
+        report.kept_in_fp32 = kept
+        if not self.planner.halves:
+            report.fp16_overflows = {name: peak for name, peak in peaks.items() if peak and peak > OVERFLOW}
         if validation and validation.failure:
             where = self.output.record_failure(report)
             raise GateError(f"Validation failed: {validation.failure}. No model was written; see {where}.", report)
-        self.output.deliver(self.staging, self.companions, report)
+        self.output.deliver(self.staging, companions, report)
         return report
 
     def _check_source(self) -> None:
@@ -193,18 +212,24 @@ class _Run:
             self.progress.say(f"Calibration: {self._load.calibration_tokens:,} tokens in {rows} rows{shortfall}")
 
     def _report(
-        self, plan: Plan, solved: dict[range, Solution], files: dict[str, File], validation: Validation | None
+        self,
+        plan: Plan,
+        solved: dict[range, Solution],
+        files: dict[str, File],
+        companions: dict[str, bytes],
+        validation: Validation | None,
     ) -> Report:
         failed = validation is not None and not validation.passed
         shards = [
             ShardResult(
                 weights=[weight.name for weight in part.shard.weights],
-                rounded_for_lack_of_signal=solution.rounded,
+                tokens=solution.tokens,
+                rounded=solution.rounded,
                 seconds=round(solution.seconds, 3),
                 resumed=part.span in self.solved_before,
             )
             for part in plan.parts
-            if (solution := solved.get(part.span))
+            if part.shard.weights and (solution := solved[part.span])
         ]
         rows = self.samples.calibration
         return Report(
@@ -219,7 +244,7 @@ class _Run:
             validation=validation,
             shards=shards,
             float_weights=plan.float_weights,
-            files={} if failed else files | self.companion_files,
+            files={} if failed else files | {name: described(content) for name, content in companions.items()},
         )
 
     def _route(self, key: str, batches: list[list[Row]]) -> Route:

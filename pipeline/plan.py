@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from pipeline import costs
@@ -11,6 +12,8 @@ from pipeline.fleet import Cost
 from pipeline.report import FloatWeight
 from pipeline.settings import Job
 from pipeline.source import Source
+from pipeline.targets import TARGETS
+from shards import opsets, views
 from shards.cutting import Cutter
 from shards.decoder import Decoder
 from shards.errors import InputError
@@ -37,9 +40,10 @@ class Plan:
     load: Workload
     decoder: Decoder | None  # None if the model is never run
     float_weights: list[FloatWeight]
-    quantized: ir.Model  # its new initializers are empty until stitching
+    quantized: list[ir.Model]  # their new initializers are empty until stitching
     result_keys: dict[str, str]
     output_bytes: int
+    file_cap: int
 
     @property
     def worker_bytes(self) -> int:
@@ -61,20 +65,30 @@ class Planner:
 
     def __init__(self, job: Job, source: Source) -> None:
         self._job = job
-        self._model = source.load()
-        head_bits = None if job.head_bits == "float" else job.head_bits
-        self._inventory = take_inventory(
-            self._model.graph, Precision(job.bits, head_bits, job.block_size, job.symmetric)
-        )
+        self._models = self._load(source)
+        self._is_flat = views.is_flat(self._models)
+        self._view = self._models[0] if self._is_flat else views.flat_view(self._load(source))
+        self.float_type = _float_type(self._view.graph)
+        self.halves = job.dtype == "fp16" and self.float_type != ir.DataType.FLOAT16
+        self.is_half = self.halves or self.float_type == ir.DataType.FLOAT16
+        if self.halves and (
+            self.float_type != ir.DataType.FLOAT or not self._is_flat or any(self._view.graph.subgraphs())
+        ):
+            raise InputError("--dtype fp16 needs one fp32 graph with no branches or loops. Export it as fp16 instead.")
+        precision = Precision(
+            job.bits, None if job.head_bits == "float" else job.head_bits, job.block_size, job.symmetric, job.format,
+            np.dtype(np.float16) if self.halves else None, TARGETS[job.target].positive_scales,
+        )  # fmt: skip
+        self._inventory = take_inventory(self._view.graph, [model.graph for model in self._models], precision)
         if not self._inventory.weights:
             largest = max(self._inventory.skipped, key=lambda weight: weight.bytes, default=None)
             cause = f"its largest tensor, {largest.name!r}, stays float: {largest.reason}" if largest else "no weights"
             raise InputError(f"The model has nothing to quantize ({cause}). Pass one with constant MatMul weights.")
         self.vocabulary = self._inventory.vocabulary
         self.decoder = None
-        if job.calibrated or job.validate:
-            limit = source.setting("context_length", "max_position_embeddings", "n_positions")
-            self.decoder = read_decoder(self._model.graph, source.setting("head_size", "head_dim"), limit)
+        self.reads_rows = job.calibrated or self.halves
+        if self.reads_rows or job.validate:
+            self.decoder = decoder_of(self._view, source)
         if job.validate and self._inventory.head is None:
             raise InputError(
                 "The model has no output head to predict tokens, so it cannot be validated. Use --no-validate."
@@ -82,14 +96,16 @@ class Planner:
 
     def plan(self, load: Workload, memory: int, solved: Collection[range] = ()) -> Plan:
         """A shard is a layer, halved until it fits `memory`, and as an earlier run halved it if that was `solved`."""
-        cutter = Cutter(self._model, self._inventory, self._job.calibrated)
+        cutter = Cutter(
+            self._view, self._inventory, self._job.calibrated, self._is_flat, self.is_half and self.reads_rows
+        )
         layers = cutter.layers()
 
         def parts_of(span: range) -> Iterator[Part]:
             shard = cutter.shard(span)
             is_last = span.stop == layers[-1].stop
             tokens = (0 if is_last else load.gate_tokens) + (
-                0 if is_last and not shard.sites else load.calibration_tokens
+                0 if is_last and not shard.sites and not shard.surveyed else load.calibration_tokens
             )
             cost = costs.shard_cost(shard, tokens, True, load)
             begun = any(other.start in span and other.stop <= span.stop for other in solved)
@@ -100,6 +116,28 @@ class Planner:
                 yield from parts_of(span[len(span) // 2 :])
 
         parts = [part for layer in layers for part in parts_of(layer)]
-        keys = rewrite(self._model, self._inventory, [part.shard for part in parts], self._job.accuracy_level)
+        shards, keys = [part.shard for part in parts], dict[str, str]()
+        for model in self._models:
+            keys |= rewrite(model, self._inventory.to_rewrite, shards, self._job.accuracy_level)
         skipped = [FloatWeight(**vars(weight)) for weight in self._inventory.skipped]
-        return Plan(parts, load, self.decoder, skipped, self._model, keys, stitched_size(self._model))
+        size = sum(stitched_size(model, self.halves) for model in self._models)
+        return Plan(parts, load, self.decoder, skipped, self._models, keys, size, self._job.max_file_size)
+
+    def _load(self, source: Source) -> list[ir.Model]:
+        if self._job.format != "qdq":
+            return source.load()
+        return [opsets.ready_for_qdq(model) for model in source.load()]
+
+
+def decoder_of(view: ir.Model, source: Source) -> Decoder:
+    limit = source.setting("context_length", "max_position_embeddings", "n_positions")
+    return read_decoder(
+        view.graph, source.setting("head_size", "head_dim"), limit, source.setting("decoder_start_token_id")
+    )
+
+
+def _float_type(graph: ir.Graph) -> ir.DataType | None:
+    """That of the largest float tensor."""
+    tensors = (value.const_value for value in graph.initializers.values())
+    floats = [tensor for tensor in tensors if tensor is not None and tensor.dtype.is_floating_point()]
+    return max(floats, key=lambda tensor: tensor.size).dtype if floats else None

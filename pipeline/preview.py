@@ -8,11 +8,12 @@ from pydantic import ByteSize, TypeAdapter
 
 from pipeline import costs, estimate, machine, speed
 from pipeline.costs import Workload
+from pipeline.finding import find_graphs
 from pipeline.fleet import Node
 from pipeline.plan import Planner
 from pipeline.samples import row_length
 from pipeline.settings import DEFAULT_TOKENS, GATE_TOKENS, Job
-from pipeline.source import find_graph, open_source
+from pipeline.source import open_source
 from shards.errors import InputError
 
 FLEET_EXAMPLE = "nodes=4,cores=32,memory=128GiB,gflops=60"
@@ -20,14 +21,16 @@ MOST_NODES = 1000
 
 
 def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
-    folder, name = find_graph(job.model)
-    if name is None:
+    folder, names = find_graphs(job.model)
+    if not names:
         raise InputError(f"{folder.label()} is a safetensors checkpoint, and a plan needs a graph. Export it first.")
-    source = open_source(folder, name, weights_needed=False)
+    source = open_source(folder, names, weights_needed=False)
     planner = Planner(job, source)
     length = row_length(job, planner.decoder) if planner.decoder else 0
     load = Workload(
-        (job.samples * length if job.samples else DEFAULT_TOKENS) * job.calibrated, GATE_TOKENS * job.validate, length
+        (job.samples * length if job.samples else DEFAULT_TOKENS) * planner.reads_rows,
+        GATE_TOKENS * job.validate,
+        length,
     )
     nodes = [node for group in fleet for node in _parse_nodes(group)] or [_this_machine(job)]
     nodes.sort(key=lambda entry: (-entry[0].gpus, -entry[0].cores))

@@ -40,6 +40,8 @@ class Agent:
 
     def prepare(self) -> tuple[float, float]:
         """The speed of the cores and of the GPU. Measuring the GPU's proves that CuPy and the runtime both reach it."""
+        import shards.solving  # noqa: F401  (now, while other workers start too, and not while they wait on this one)
+
         if self._gpu:
             self._device = machine.open_gpu(self._threads)
         return self._threads * speed.core_gflops(), speed.gflops(self._device) if self._gpu else 0

@@ -29,20 +29,24 @@ Records = Iterator[tuple[str, Record]]
 @dataclass(frozen=True)
 class Columns:
     named: str | None = None
+    token_input: str = "input_ids"
+    other_inputs: tuple[str, ...] = ()
 
     @property
     def wanted(self) -> tuple[str, ...]:
-        return (_plain(self.named),) if self.named else USUAL_COLUMNS
+        return (_plain(self.named),) if self.named else tuple(dict.fromkeys((_plain(self.token_input), *USUAL_COLUMNS)))
 
     def choose(self, names: Iterable[str], where: str) -> dict[str, str]:
-        """The name of the content's column and of any mask's."""
+        """The name of the content's column and those of any that hold a mask or another input."""
         names = list(names)
         content = next((name for name in self.wanted if name in map(_plain, names)), None)
         if content is None:
             shown = [name[:40] for name in names[:20]]
             raise InputError(f"{where} has no {' or '.join(self.wanted)} column, only {shown}. Name one with --column.")
         chosen = {}
-        for role, plain in {CONTENT: content, MASK: MASK}.items():
+        for role, plain in (
+            {CONTENT: content, MASK: MASK} | {name: _plain(name) for name in self.other_inputs}
+        ).items():
             found = [name for name in names if _plain(name) == plain]
             if len(found) > 1:
                 raise InputError(f"{where} has the columns {found}, which differ only in spelling. Keep one.")
@@ -148,7 +152,7 @@ def _table(file: BinaryIO, label: str, columns: Columns) -> Records:
             for role, place in places.items()
             if place < len(fields) and fields[place].strip()
         }
-        is_list = _plain(header[places[CONTENT]]) in ("input_ids", "messages")
+        is_list = _plain(header[places[CONTENT]]) in (_plain(columns.token_input), "input_ids", "messages")
         if CONTENT in cells:
             yield where, {role: parse_json(cell, where) if is_list else cell for role, cell in cells.items()}
 

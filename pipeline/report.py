@@ -25,7 +25,8 @@ class FloatWeight(Section):
 
 class ShardResult(Section):
     weights: list[str]
-    rounded_for_lack_of_signal: list[str]
+    tokens: dict[str, int]
+    rounded: dict[str, str]
     seconds: float
     resumed: bool
 
@@ -66,4 +67,6 @@ class Report(Section):
     validation: Validation | None
     shards: list[ShardResult]
     float_weights: list[FloatWeight]
+    kept_in_fp32: list[str] = []
+    fp16_overflows: dict[str, float] = {}
     files: dict[str, File]

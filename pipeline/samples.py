@@ -41,9 +41,13 @@ def row_length(job: Job, decoder: Decoder) -> int:
     return decoder.fixed_length or job.seq_len or min(DEFAULT_SEQ_LEN, decoder.context_length or DEFAULT_SEQ_LEN)
 
 
-def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int | None) -> Samples:
+def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int | None, calibrates: bool) -> Samples:
     length = row_length(job, decoder)
     if not job.calibration and not job.validation:
+        if given := decoder.named("given"):
+            raise InputError(
+                f"The model's input {given[0]!r} must come from data. Pass --validation DATA or --no-validate."
+            )
         shape = (-(-GATE_TOKENS // length), length)
         return Samples(
             [], list(np.random.default_rng(0).integers(0, vocabulary, shape, np.int32)), "seeded random tokens"
@@ -51,7 +55,7 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
 
     from pipeline.tokens import Tokenization  # Arrow and the tokenizer are slow to import
 
-    tokenization = Tokenization(source, vocabulary, job.column)
+    tokenization = Tokenization(source, decoder, vocabulary, job.column)
 
     def rows_of(url: str) -> Iterator[np.ndarray]:
         rows = _cut(tokenization.documents(url), length, decoder.fixed_length or SHORTEST_ROW, url)
@@ -63,7 +67,7 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
 
     rows = rows_of(job.calibration) if job.calibration else iter([])
     calibration: Rows = []
-    if job.calibrated:
+    if calibrates:
         calibration = list(islice(rows, job.samples)) if job.samples else _take(rows, DEFAULT_TOKENS)
     if not job.validate:
         return Samples(calibration, [], "held-out calibration rows", decoder.takes_batches)
@@ -85,7 +89,7 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
         fewer = "lower --samples, " * (job.samples is not None and count_tokens(calibration) > missing)
         raise InputError(
             f"Validation needs {GATE_TOKENS:,} tokens that calibration did not use, and only {count_tokens(gate):,} "
-            f"are left. Add {missing + max(0, -spare) * job.calibrated:,} tokens of data, {fewer}"
+            f"are left. Add {missing + max(0, -spare) * calibrates:,} tokens of data, {fewer}"
             "or pass --validation DATA or --no-validate."
         )
     return Samples(

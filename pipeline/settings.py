@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
+from pydantic_core import ArgsKwargs
 
+from pipeline.targets import TARGETS
 from shards.errors import InputError
 
 DEFAULT_TOKENS = 32_768
@@ -47,8 +49,19 @@ class Job:
     block_size: Annotated[Literal[16, 32, 64, 128, 256], Choice] = Field(32, description="Weights for each scale.")
     symmetric: bool = Field(False, description="A symmetric grid stores no zero points.")
     head_bits: Annotated[Literal[4, 8, "float"], Choice] = Field(8, description="Bits for the head and token table.")
-    target: Annotated[Literal["cpu"], Choice] = Field("cpu", description="Where the model will run.")
-    format: Annotated[Literal["nbits"], Choice] = Field("nbits", description="nbits is MatMulNBits.")
+    target: Annotated[Literal["cpu", "cuda", "webgpu", "dml", "tensorrt"], Choice] = Field(
+        "cpu", description="Where the model will run. It sets other defaults, and refuses what is not legal there."
+    )
+    format: Annotated[Literal["nbits", "qdq"], Choice] = Field(
+        "nbits", description="nbits is MatMulNBits; qdq is standard ONNX, with blocked DequantizeLinear."
+    )
+    dtype: Annotated[Literal["source", "fp16"], Choice] = Field(
+        "source", description="The output's float type. fp16 from an fp32 source needs --calibration."
+    )
+    layout: Annotated[Literal["plain", "transformers.js"], Choice] = Field("plain", description="How files are named.")
+    max_file_size: ByteSize = Field(
+        ByteSize(2 * 10**9), ge=4096, description="For a data file, unless one tensor is larger."
+    )
     accuracy_level: Annotated[Literal[0, 1, 2, 3, 4], Choice] = Field(
         4, description="MatMulNBits' attribute: 4 multiplies in int8, 0 keeps activations float."
     )
@@ -84,10 +97,21 @@ class Job:
     @model_validator(mode="wrap")
     @classmethod
     def _explained(cls, given: Any, validate: Any) -> Any:
+        """Fill in the target's defaults, and turn any refusal into a message for users."""
         try:
-            return validate(given)
+            if isinstance(given, ArgsKwargs) and (
+                target := TARGETS.get(str((given.kwargs or {}).get("target")).lower())
+            ):
+                defaults = {name: choices[0] for name, choices in target.choices.items()}
+                given = ArgsKwargs(given.args, defaults | (given.kwargs or {}))
+            job = validate(given)
         except ValidationError as error:
             raise InputError(" ".join(_explain(problem) for problem in error.errors())) from None
+        for name, choices in TARGETS[job.target].choices.items():
+            if getattr(job, name) not in choices:
+                legal = flag(name) if name in OPPOSITES else f"{flag(name)} {' or '.join(map(str, choices))}"
+                raise InputError(f"--target {job.target} cannot run {name} {getattr(job, name)}. Use {legal}.")
+        return job
 
     @property
     def calibrated(self) -> bool:

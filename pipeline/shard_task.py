@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from shards.errors import InputError
 from shards.runtime import Runner
 from shards.spec import Shard
 from shards.tensors import Reader
+
+LARGEST = float(np.finfo(np.float32).max)
+Peaks = dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class ShardTask:
     passes: Sequence[Pass]
     solutions: Solutions | None
     quantized: bool = False
+    all_tokens: int = 0  # in the calibration rows
     glimpses: Mapping[str, str] = field(default_factory=dict)  # of the source's files, as the job found them
     statistics: Statistics | None = None
     halves: "tuple[ShardTask, ShardTask] | None" = None
@@ -55,11 +60,13 @@ class ShardTask:
 
     def run(self, context: Context) -> None:
         started = time.monotonic()
-        reader = Reader(self.weights)
-        grams = self._run_passes(reader, context) if self.passes else self._fetch_grams(reader, context)
+        reader, peaks = Reader(self.weights), dict[str, float | None]()
+        grams = self._run_passes(reader, peaks, context) if self.passes else self._fetch_grams(reader, context)
         if self.solutions:
             context.device.release()
-            self._solve(self.solutions, grams, reader, context, started)
+            tensors, findings = self._solve(self.solutions, grams, reader, context)
+            self._check_weights()
+            self.solutions.mark(self.span, tensors, seconds=time.monotonic() - started, peaks=peaks, **findings)
             if self.statistics:
                 self.statistics.folder.remove_all()
         elif self.statistics:
@@ -67,21 +74,24 @@ class ShardTask:
                 self.statistics.put(index, gram.bands())
 
     def _solve(
-        self, solutions: Solutions, grams: dict[str, Gram], reader: Reader, context: Context, started: float
-    ) -> None:
+        self, solutions: Solutions, grams: dict[str, Gram], reader: Reader, context: Context
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         from shards import solving  # Numba is slow to import
 
-        silent = [site for site in self.shard.sites if solving.saw_no_signal(grams[site.activation])]
+        tokens, rounded = dict[str, int](), dict[str, str]()
+        for site in self.shard.sites:
+            names = [weight.name for weight in site.weights]
+            tokens |= dict.fromkeys(names, grams[site.activation].tokens)
+            if objection := solving.objection_to(grams[site.activation], self.all_tokens):
+                rounded |= dict.fromkeys(names, objection)
+                del grams[site.activation]
 
         def solved() -> Iterator[tuple[str, np.ndarray]]:
             for result in solving.solve(self.shard, grams, reader, context.device):
                 context.check()
                 yield result
 
-        tensors = solutions.put_tensors(self.span, solved())
-        rounded = [weight.name for site in silent for weight in site.weights]
-        self._check_weights()
-        solutions.mark(self.span, tensors, rounded, time.monotonic() - started)
+        return solutions.put_tensors(self.span, solved()), {"tokens": tokens, "rounded": rounded}
 
     def _check_weights(self) -> None:
         """Nothing made from other bytes may be stored under this job's key, even if the driver dies."""
@@ -98,29 +108,38 @@ class ShardTask:
             gram.restore(self.statistics.get(index, gram.band_shapes()))
         return grams
 
-    def _run_passes(self, reader: Reader, context: Context) -> dict[str, Gram]:
+    def _run_passes(self, reader: Reader, peaks: Peaks, context: Context) -> dict[str, Gram]:
         assert self.decoder is not None
         device = context.cpu if self.quantized else context.device
-        runner = Runner(self.shard.program, self.decoder, reader, device, packed=self.quantized)
+        runner = Runner(self.shard.program, self.decoder, reader, device, self.quantized)
         self._check_weights()
         grams: dict[str, Gram] = {}
         for one_pass in self.passes:
             measured = {site.activation: Gram(site.k, device) for site in self.shard.sites if one_pass.calibrates}
-            self._run_pass(one_pass, runner, measured, context)
+            self._run_pass(one_pass, runner, measured, peaks, context)
             grams |= measured
         return grams
 
-    def _run_pass(self, one_pass: Pass, runner: Runner, grams: dict[str, Gram], context: Context) -> None:
+    def _run_pass(self, one_pass: Pass, runner: Runner, grams: dict[str, Gram], peaks: Peaks, context: Context) -> None:
+        surveyed = self.shard.surveyed if one_pass.calibrates else ()
         gives = self.shard.gives if one_pass.hands_on else ()
         written: Future[None] | None = None
         with ThreadPoolExecutor(1) as writer, arriving(one_pass.lane, self.span.start, context) as batches:
             for index, rows in enumerate(batches):
                 context.check()
-                results = [runner.run(row[IDS], row, [IDS, NUMBERS, *gives], list(grams)) for row in rows]
+                results = [runner.run(row[IDS], row, [IDS, NUMBERS, *gives, *surveyed], list(grams)) for row in rows]
+                for name, values in ((name, row[name]) for row, _ in results for name in surveyed):
+                    peak = (
+                        float(np.nan_to_num(np.abs(values).max(initial=0), nan=LARGEST, posinf=LARGEST))
+                        if values.dtype.kind == "f"
+                        else None
+                    )
+                    peaks[name] = None if peak is None else max(peak, peaks.get(name) or 0)
                 if gives:
                     if written:
                         written.result()
-                    written = writer.submit(one_pass.lane.put, self.span.stop, index, [row for row, _ in results])
+                    handed = [{name: row[name] for name in (IDS, NUMBERS, *gives)} for row, _ in results]
+                    written = writer.submit(one_pass.lane.put, self.span.stop, index, handed)
                 # Each check waits for the device, so the runtime cannot reuse a buffer that is still being read.
                 for name, gram in grams.items():
                     self._measure(name, gram, [measured[name] for _, measured in results], rows, context.device)

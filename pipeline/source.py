@@ -1,9 +1,9 @@
-"""Find the float model, and check its files before any work."""
+"""The float model and its companions, checked before any work."""
 
 import json
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
@@ -13,8 +13,8 @@ from typing import Any
 import onnx_ir as ir
 import xxhash
 
-from pipeline.storage import Folder, LocalFolder, open_folder
-from shards import graph
+from pipeline.storage import Folder, LocalFolder
+from shards import graph, views
 from shards.errors import InputError
 from shards.tensors import Reader
 
@@ -28,52 +28,33 @@ COMPANIONS = (
 )  # fmt: skip
 
 
-def find_graph(url: str) -> tuple[Folder, str | None]:
-    """The model's folder and its graph file, which is None for a safetensors checkpoint."""
-    folder = open_folder(url)
-    names = folder.listing()
-    if not names:
-        parent, name = folder.split()
-        if parent.size(name) is None:
-            hint = "" if "://" in url else " A model on the Hub is written hf://OWNER/NAME."
-            raise InputError(f"There is no model at {folder.label()}. Pass an .onnx file or its folder.{hint}")
-        return parent, name
-    graphs = sorted(name for name in names if name.lower().endswith(".onnx"))
-    if GRAPH_FILE in graphs or len(graphs) == 1:
-        return folder, GRAPH_FILE if GRAPH_FILE in graphs else graphs[0]
-    if graphs:
-        raise InputError(f"{folder.label()} holds several models ({', '.join(graphs)}). Pass one of the files.")
-    if "config.json" in names and any(name.endswith(".safetensors") for name in names):
-        return folder, None
-    raise InputError(f"{folder.label()} holds no .onnx file and no safetensors checkpoint. Pass a model's folder.")
-
-
 @dataclass(frozen=True)
 class Source:
     folder: Folder
-    graph_name: str
-    graph_content: bytes
+    graphs: dict[str, bytes]  # an encoder comes before its decoder
     data_sizes: dict[str, int]  # how much of each data file the graph needs
     companions: dict[str, bytes]  # the tokenizer, configs and licence
 
-    def load(self) -> ir.Model:
-        """A fresh copy of the graph, without its weights."""
-        model = graph.load(self.graph_content, self.folder.label(self.graph_name))
-        for node, name, tensor in graph.external_attributes(model):
+    def load(self) -> list[ir.Model]:
+        """Fresh copies of the graphs, without their weights."""
+        models = [graph.load(content, self.folder.label(name)) for name, content in self.graphs.items()]
+        for node, name, tensor in (entry for model in models for entry in graph.external_attributes(model)):
             inline = graph.inline_tensor(tensor, Reader(self.folder).raw(tensor).tobytes())
             node.attributes[name] = ir.AttrTensor(name, ir.serde.deserialize_tensor(inline))
-        return model
+        for encoder in models[:-1]:
+            views.mark_as_encoder(encoder)
+        return models
 
     @property
     def size(self) -> int:
-        return len(self.graph_content) + sum(self.data_sizes.values())
+        return sum(map(len, self.graphs.values())) + sum(self.data_sizes.values())
 
     @cached_property
     def glimpses(self) -> dict[str, str]:
         return {name: self.folder.glimpse(name) for name in self.data_sizes}
 
     def fingerprint(self) -> list[str]:
-        return [xxhash.xxh3_128_hexdigest(self.graph_content), *map(self.folder.fingerprint, self.data_sizes)]
+        return [*map(xxhash.xxh3_128_hexdigest, self.graphs.values()), *map(self.folder.fingerprint, self.data_sizes)]
 
     def config(self, name: str) -> dict[str, Any]:
         try:
@@ -87,27 +68,23 @@ class Source:
         merged = self.config("generation_config.json") | self.config("config.json") | genai | genai.get("decoder", {})
         return next((merged[key] for key in keys if isinstance(merged.get(key), int)), None)
 
-    def output_companions(self) -> dict[str, bytes]:
-        config = self.config(GENAI_CONFIG)
-        decoder = config.get("model", {}).get("decoder", {})
-        if decoder.get("filename", GRAPH_FILE) == GRAPH_FILE:
-            return self.companions
-        decoder["filename"] = GRAPH_FILE
-        return self.companions | {GENAI_CONFIG: json.dumps(config, indent=4).encode()}
 
-
-def open_source(folder: Folder, name: str, weights_needed: bool = True) -> Source:
-    label = folder.label(name)
-    if (folder.size(name) or 0) >= PROTOBUF_LIMIT:
-        raise InputError(f"{label} is not an ONNX model (no graph file can reach 2 GiB). Pass the .onnx file.")
-    content = folder.read(name)
-    model = graph.load(content, label)
-    ends: dict[str, int] = {}
-    for tensor in [*graph.external_initializers(model), *(tensor for *_, tensor in graph.external_attributes(model))]:
-        ends[tensor.location] = max(ends.get(tensor.location, 0), tensor.offset + tensor.nbytes)
+def open_source(folder: Folder, names: Sequence[str], weights_needed: bool = True) -> Source:
+    graphs, ends = {}, dict[str, int]()
+    for name in names:
+        label = folder.label(name)
+        if (folder.size(name) or 0) >= PROTOBUF_LIMIT:
+            raise InputError(f"{label} is not an ONNX model (no graph file can reach 2 GiB). Pass the .onnx file.")
+        graphs[name] = folder.read(name)
+        model = graph.load(graphs[name], label)
+        for tensor in [
+            *graph.external_initializers(model),
+            *(tensor for *_, tensor in graph.external_attributes(model)),
+        ]:
+            ends[tensor.location] = max(ends.get(tensor.location, 0), tensor.offset + tensor.nbytes)
     for location, end in ends.items():
-        _check_data_file(folder, name, location, end, weights_needed)
-    return Source(folder, name, content, ends, dict(_companions(folder)))
+        _check_data_file(folder, names[-1], location, end, weights_needed)
+    return Source(folder, graphs, ends, dict(_companions(folder)))
 
 
 def _check_data_file(folder: Folder, graph_name: str, location: str, needed: int, must_exist: bool) -> None:

@@ -1,34 +1,44 @@
 """Assemble the solved shards into a model in the work store."""
 
+import posixpath
+from collections.abc import Collection
+
 from pipeline import costs
+from pipeline.naming import Naming
 from pipeline.plan import Plan
 from pipeline.report import File
-from pipeline.source import GRAPH_FILE
 from pipeline.stage import Crew
 from pipeline.storage import Folder
-from pipeline.store import Solution, Solutions
+from pipeline.store import Solution
 from pipeline.tasks import StitchTask
 from shards import stitching
-from shards.tensors import Reader
-
-
-def file_count(plan: Plan) -> int:
-    return -(-plan.output_bytes // stitching.FILE_CAP)
 
 
 def stitch(
-    plan: Plan, weights: Folder, solutions: Solutions, solved: list[Solution], staging: Folder, crew: Crew
+    plan: Plan,
+    origins: stitching.Origins,
+    solved: Collection[Solution],
+    narrowed: Collection[str],
+    naming: Naming,
+    staging: Folder,
+    crew: Crew,
 ) -> dict[str, File]:
-    """Write the data files side by side, and then the graph. `plan.quantized` is left pointing at them."""
+    """Write the data files side by side, and then the graphs. `plan.quantized` is left pointing at them."""
     places = {key: tensor for solution in solved for key, tensor in solution.tensors.items()}
-    origins = stitching.Origins(Reader(weights), Reader(solutions))
-    layout = stitching.lay_out(plan.quantized, {name: places[key] for name, key in plan.result_keys.items()}, origins)
-    tasks = [
-        StitchTask(
-            f"data file {index}", costs.copy_cost(sum(p.tensor.nbytes for p in pieces)), pieces, origins, staging
-        )
-        for index, pieces in enumerate(layout)
-    ]
+    new = {name: places[key] for name, key in plan.result_keys.items()}
+    tasks: list[StitchTask] = []
+    owners = []
+    for graph, model in zip(naming.graphs, plan.quantized, strict=True):
+        for index, pieces in enumerate(stitching.lay_out(model, new, narrowed, origins, plan.file_cap)):
+            cost = costs.copy_cost(sum(piece.tensor.nbytes for piece in pieces))
+            tasks.append(
+                StitchTask(f"data file {len(tasks)}", cost, pieces, origins, staging, naming.data_file(graph, index))
+            )
+            owners.append(graph)
     written = crew.run("Stitching", tasks)
-    named = [(name, pieces) for (name, _), pieces in zip(written, layout, strict=True)]
-    return dict([*written, staging.write(GRAPH_FILE, [stitching.graph_content(plan.quantized, named)])])
+    files = dict(written)
+    for graph, model in zip(naming.graphs, plan.quantized, strict=True):
+        own = zip(owners, written, tasks, strict=True)
+        named = [(posixpath.basename(name), task.pieces) for owner, (name, _), task in own if owner == graph]
+        files.update([staging.write(graph, [stitching.graph_content(model, named)])])
+    return files

@@ -125,6 +125,12 @@ class Folder(ABC):
             self._publish(draft, final)
         return final, File(bytes=size, xxh128=digest.hexdigest())
 
+    def digest(self, name: str) -> str:
+        digest = xxhash.xxh3_128()
+        for chunk in self.chunks(name):
+            digest.update(chunk)
+        return digest.hexdigest()
+
     def chunks(self, name: str) -> Iterator[memoryview]:
         size, step = self.size(name), 2**25
         if size is None:
@@ -166,10 +172,7 @@ class LocalFolder(Folder):
         if status.st_size > HASHED_UP_TO:
             # Copying tools restore the modification time; none can restore the change time.
             return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        digest = xxhash.xxh3_128()
-        for chunk in self.chunks(name):
-            digest.update(chunk)
-        return digest.hexdigest()
+        return self.digest(name)
 
     def glimpse(self, name: str) -> str:
         digest = xxhash.xxh3_64()
@@ -243,6 +246,7 @@ class LocalFolder(Folder):
     def _publish(self, draft: Path, name: str, durably: bool = False) -> None:
         if durably:
             _flush(draft)
+        (self.path / name).parent.mkdir(exist_ok=True)
         if draft.parent == self.path:
             draft.replace(self.path / name)
             return

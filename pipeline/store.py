@@ -41,11 +41,15 @@ def in_batches(rows: Sequence[np.ndarray], stacked: bool = False) -> list[list[R
             batches.append([])
             tokens = 0
         runs = batches[-1]
-        if not (stacked and runs and len(rows[runs[-1][0]]) == len(rows[number])):
+        if not (stacked and runs and _form(rows[runs[-1][0]]) == _form(rows[number])):
             runs.append([])
         runs[-1].append(number)
         tokens += len(rows[number])
     return [[{IDS: np.stack([rows[n] for n in run]), NUMBERS: np.array(run)} for run in runs] for runs in batches]
+
+
+def _form(row: np.ndarray) -> tuple[int, np.dtype]:
+    return len(row), row.dtype
 
 
 @dataclass(frozen=True)
@@ -110,8 +114,10 @@ class Statistics:
 @dataclass(frozen=True)
 class Solution:
     tensors: dict[str, Stored]
-    rounded: list[str]  # weights whose activation was always zero
     seconds: float
+    tokens: dict[str, int]  # that each calibrated weight saw
+    rounded: dict[str, str]  # weights that were rounded instead, with the reason
+    peaks: dict[str, float | None]  # of surveyed values; None if not a float
 
 
 @dataclass(frozen=True)
@@ -135,9 +141,9 @@ class Solutions:
         name, _ = self.folder.write(lambda digest: f"{span.start}-{span.stop}.{digest[:12]}.bin", content())
         return {"file": name, "tensors": places}
 
-    def mark(self, span: range, tensors: dict[str, Any], rounded: list[str], seconds: float) -> None:
-        marker = tensors | {"rounded": rounded, "seconds": seconds}
-        self.folder.write(_marker(span), _sealed(json.dumps(marker).encode()))
+    def mark(self, span: range, tensors: dict[str, Any], **findings: Any) -> None:
+        """`findings` are the other fields of `Solution`."""
+        self.folder.write(_marker(span), _sealed(json.dumps(tensors | {"findings": findings}).encode()))
 
     def spans(self) -> set[range]:
         names = (name.removesuffix(".done") for name in self.folder.listing() if name.endswith(".done"))
@@ -152,7 +158,7 @@ class Solutions:
             key: Stored(key, np.dtype(np.uint8), (size,), size, marker["file"], offset, digest=digest)
             for key, (offset, size, digest) in marker["tensors"].items()
         }
-        return Solution(tensors, marker["rounded"], marker["seconds"])
+        return Solution(tensors, **marker["findings"])
 
     def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
         try:

@@ -8,8 +8,8 @@ import numpy as np
 from algorithms.divergence import Divergence
 from pipeline.context import Context, arriving
 from pipeline.fleet import Cost
+from pipeline.naming import DATA_FILE
 from pipeline.report import File
-from pipeline.source import GRAPH_FILE
 from pipeline.storage import Folder
 from pipeline.store import IDS, NUMBERS, Lane
 from shards import comparing, stitching
@@ -18,13 +18,11 @@ from shards.runtime import Runner
 from shards.spec import Program
 from shards.tensors import Reader
 
-DATA_FILE = "model.onnx.{}.data"
-DATA_FILES = DATA_FILE.format("[0-9a-f]" * 12)
-
 
 @dataclass(frozen=True)
 class Head:
     program: Program
+    decoder: Decoder
     weights: Folder
     lane: Lane
 
@@ -36,14 +34,13 @@ class CompareTask:
     label: str
     cost: Cost
     span: range
-    decoder: Decoder
     original: Head
     quantized: Head
     in_wave: bool = True
 
     def run(self, context: Context) -> Divergence:
         original, quantized = (
-            Runner(head.program, self.decoder, Reader(head.weights), context.cpu, packed=True)
+            Runner(head.program, head.decoder, Reader(head.weights), context.cpu, quantized=head is self.quantized)
             for head in (self.original, self.quantized)
         )
         total = Divergence()
@@ -58,7 +55,7 @@ class CompareTask:
                         {name: value for name, value in row.items() if name not in (IDS, NUMBERS)} for row in rows
                     )
                     total += comparing.compare_heads(
-                        rows[0][IDS][0], (original, quantized), carried, self.decoder.output
+                        rows[0][IDS][0], (original, quantized), carried, self.original.decoder.output
                     )
         return total
 
@@ -69,13 +66,17 @@ class WholeModelTask:
     cost: Cost
     folder: Folder
     files: Sequence[str]
+    graphs: Sequence[str]
+    qdq_level: int
     decoder: Decoder
     ids: np.ndarray
     in_wave: bool = False
 
     def run(self, context: Context) -> Divergence:
         with self.folder.on_disk(self.files) as directory:
-            return comparing.decode_divergence(directory / GRAPH_FILE, self.decoder, self.ids, context.device.threads)
+            return comparing.decode_divergence(
+                [directory / name for name in self.graphs], self.decoder, self.ids, context.cpu, self.qdq_level
+            )
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class StitchTask:
     pieces: Sequence[stitching.Piece]
     origins: stitching.Origins
     destination: Folder
+    name: str | None  # if it is not to be named after its content
     in_wave: bool = False
 
     def run(self, context: Context) -> tuple[str, File]:
@@ -93,5 +95,4 @@ class StitchTask:
                 context.check()
                 yield chunk
 
-        # Named by content, so that a new model never overwrites the data of the one that it replaces.
-        return self.destination.write(lambda digest: DATA_FILE.format(digest[:12]), content())
+        return self.destination.write(self.name or (lambda digest: DATA_FILE.format(digest[:12])), content())

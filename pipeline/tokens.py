@@ -13,27 +13,32 @@ from pipeline.chat import ChatTemplate
 from pipeline.datafiles import read_records
 from pipeline.records import CONTENT, MASK, Columns, Record
 from pipeline.source import Source
+from shards.decoder import TOKENS, Decoder
 from shards.errors import InputError
 
 TOKENIZER_FILE = "tokenizer.json"
 
 
 class Tokenization:
-    def __init__(self, source: Source, vocabulary: int | None, column: str | None) -> None:
+    def __init__(self, source: Source, decoder: Decoder, vocabulary: int | None, column: str | None) -> None:
         self._source = source
         self._vocabulary = vocabulary
-        self._columns = Columns(column)
+        self._columns = Columns(column, decoder.named("tokens")[0], decoder.named("positions", "zeros", "given"))
+        self._required = decoder.named("given")
 
     def documents(self, url: str) -> Iterator[np.ndarray]:
         for where, record in read_records(url, self._columns):
             ids = self._ids(record, where)
+            kept = self._real_tokens(ids, record, where)
+            row = self._with_inputs(ids.astype(np.int32), record, where)[kept]
+            ids = ids[kept]
             wrong = ids[(ids < 0) | (ids >= (self._vocabulary or 2**31))]
             if len(wrong):
                 raise InputError(
                     f"{where} has the token id {wrong[0]}, outside the model's vocabulary of {self._vocabulary}. "
                     "Tokenize it with this model's tokenizer."
                 )
-            yield ids.astype(np.int32)
+            yield row
 
     def _ids(self, record: Record, where: str) -> np.ndarray:
         content = record[CONTENT]
@@ -47,13 +52,36 @@ class Tokenization:
             return self._encoded(content, where)
         if isinstance(content[0], dict):
             return self._encoded(self._chat.render(content, where), where)
-        ids = _whole_numbers(content, where)
+        return _whole_numbers(content, where)
+
+    def _real_tokens(self, ids: np.ndarray, record: Record, where: str) -> np.ndarray | slice:
+        content = record[CONTENT]
+        if not len(ids) or isinstance(content, str) or isinstance(content[0], dict):
+            return slice(None)
         if record.get(MASK) is None:
             return self._unpadded(ids)
         mask = _whole_numbers(record[MASK], where)
         if len(mask) != len(ids):
             raise InputError(f"{where} has {len(ids)} ids with a mask of {len(mask)}. Make them match.")
-        return ids[mask != 0]
+        return mask != 0
+
+    def _with_inputs(self, ids: np.ndarray, record: Record, where: str) -> np.ndarray:
+        names = [name for name in self._columns.other_inputs if record.get(name) is not None or name in self._required]
+        if not names or not len(ids):
+            return ids
+        fields = {TOKENS: ids}
+        for name in names:
+            try:
+                fields[name] = np.array(record[name], np.float32).reshape(len(ids), *np.shape(record[name])[1:])
+            except (KeyError, TypeError, ValueError):
+                raise InputError(
+                    f"{where} needs a column {name!r} with numbers for each of its {len(ids)} tokens, as the model "
+                    "takes that input. Add it, or use --method rtn --no-validate."
+                ) from None
+        row = np.empty(len(ids), [(name, values.dtype, values.shape[1:]) for name, values in fields.items()])
+        for name, values in fields.items():
+            row[name] = values
+        return row
 
     def _encoded(self, text: str, where: str) -> np.ndarray:
         try:
@@ -71,13 +99,13 @@ class Tokenization:
     def _chat(self) -> ChatTemplate:
         return ChatTemplate(self._source)
 
-    def _unpadded(self, ids: np.ndarray) -> np.ndarray:
+    def _unpadded(self, ids: np.ndarray) -> slice:
         real = np.flatnonzero(ids != self._pad)
         if not len(real):
-            return ids[:0]
+            return slice(0)
         # Where one token both pads and starts a text, the last of the leading run is real.
         start = max(0, real[0] - (self._pad == self._start))
-        return ids[start : real[-1] + 1]
+        return slice(start, real[-1] + 1)
 
     @cached_property
     def _pad(self) -> int | None:

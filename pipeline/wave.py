@@ -23,8 +23,8 @@ class Route:
 
 def solve_shards(plan: Plan, source: Source, solutions: Solutions, calibration: Route, gate: Route, crew: Crew) -> None:
     parts, solved = plan.parts, solutions.spans()
-    unsolved = {index for index, part in enumerate(parts) if part.shard.weights and part.span not in solved}
-    measuring = {index for index in unsolved if parts[index].shard.sites}
+    unsolved = {index for index, part in enumerate(parts) if part.shard.has_results and part.span not in solved}
+    measuring = {index for index in unsolved if parts[index].shard.sites or parts[index].shard.surveyed}
     calibrating = _must_run(parts, calibration, measuring, set())
     referring = _must_run(parts, gate, set(), {len(parts) - 1} if gate.batches else set())
 
@@ -48,9 +48,10 @@ def solve_shards(plan: Plan, source: Source, solutions: Solutions, calibration: 
                 plan.decoder,
                 passes,
                 store,
+                all_tokens=plan.load.calibration_tokens,
                 glimpses=source.glimpses,
             )
-            if index in measuring:
+            if index in measuring and not part.shard.surveyed:
                 task = replace(
                     task, halves=_halves(task, costs.handover_costs(part.shard, tokens, plan.load), calibration.lane)
                 )

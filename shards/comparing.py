@@ -1,6 +1,6 @@
 """Compare predictions: a quantized model with its original, and a cached step with a full pass."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +8,11 @@ import numpy as np
 from algorithms.device import Device
 from algorithms.divergence import Divergence, compare
 from algorithms.tiles import tiles
-from shards.decoder import Decoder
+from shards.decoder import Decoder, token_ids
 from shards.errors import InputError
 from shards.runtime import Runner
 from shards.sessions import explained, open_session
+from shards.views import ENCODER, ENCODER_STATES
 
 TOKENS_AT_ONCE = 128
 DECODE_PROMPT = 24
@@ -27,7 +28,7 @@ def compare_heads(
     divisible = [value.shape[:-1] for value in hidden] == [(1, len(ids))] and len(runners[0].inputs) == 1
     total = Divergence()
     for part in tiles(len(ids), TOKENS_AT_ONCE if divisible else len(ids)):
-        following = ids[1:][part]
+        following = token_ids(ids)[1:][part]
         logits = []
         for runner, values in zip(runners, carried, strict=True):
             feeds = {name: value[:, part] for name, value in values.items()} if divisible else values
@@ -36,21 +37,38 @@ def compare_heads(
     return total
 
 
-def decode_divergence(graph: Path, decoder: Decoder, ids: np.ndarray, threads: int) -> Divergence:
+def decode_divergence(
+    graphs: Sequence[Path], decoder: Decoder, ids: np.ndarray, device: Device, qdq_level: int
+) -> Divergence:
     """Load the whole model as its users will, and compare one-token steps on a cache with a pass over the row."""
+    ids = ids[: decoder.fixed_length or DECODE_PROMPT + DECODE_STEPS + 1]
     with explained():
-        session = open_session(graph, Device(threads))
-        ids = ids[: decoder.fixed_length or DECODE_PROMPT + DECODE_STEPS + 1]
-        whole = _by_token(session.run([decoder.output], decoder.feeds(ids))[0], len(ids))
-        total, caches = Divergence(), decoder.caches
-        if not caches or decoder.fixed_length:
-            return total
-        prompt = max(1, len(ids) - 1 - DECODE_STEPS)
-        presents = session.run(list(caches.values()), decoder.feeds(ids[:prompt]))
-        for at in range(prompt, len(ids) - 1):
-            feeds = decoder.feeds(ids[at : at + 1], past=dict(zip(caches, presents, strict=True)), past_length=at)
+        *encoders, session = (open_session(graph, device, qdq_level=qdq_level) for graph in graphs)
+        encoded, prompt_feeds = {}, decoder.feeds(ids)
+        for encoder in encoders:
+            states = encoder.run(None, {spec.name: prompt_feeds[ENCODER + spec.name] for spec in encoder.get_inputs()})[
+                0
+            ]
+            encoded = {name: feed for name, feed in prompt_feeds.items() if name.startswith("encoder_")} | {
+                ENCODER_STATES: states
+            }
+        inputs, caches = [spec.name for spec in session.get_inputs()], decoder.caches
+
+        def step(start: int, stop: int, past: dict[str, np.ndarray]) -> np.ndarray:
+            feeds = decoder.feeds(ids[start:stop], inputs, past, start) | encoded
             logits, *presents = session.run([decoder.output, *caches.values()], feeds)
-            total += compare(whole[at : at + 1], _by_token(logits, 1), ids[at + 1 : at + 2])
+            # An encoder's cache is made once; later steps return it empty.
+            past.update(
+                (name, present) for name, present in zip(caches, presents, strict=True) if present.size or not start
+            )
+            return _by_token(logits, stop - start)
+
+        whole, total = step(0, len(ids), {}), Divergence()
+        if caches and not decoder.fixed_length:
+            prompt, past = max(1, len(ids) - 1 - DECODE_STEPS), dict[str, np.ndarray]()
+            step(0, prompt, past)
+            for at in range(prompt, len(ids) - 1):
+                total += compare(whole[at : at + 1], step(at, at + 1, past), token_ids(ids)[at + 1 : at + 2])
     return total
 
 

@@ -1,6 +1,6 @@
 """Cut a graph into shards, by structure alone."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -11,8 +11,9 @@ from shards import folding
 from shards.extraction import Extractor
 from shards.graph import inputs_of, is_standard, name_of, stored
 from shards.interface import main_output
-from shards.inventory import Inventory, Use
+from shards.inventory import Inventory
 from shards.spec import Shard, Site
+from shards.uses import Use, by_activation
 
 SEQUENCE_MAKERS = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitToSequence")
 UNCUTTABLE = 10**6
@@ -33,7 +34,8 @@ class Segment:
 class Cutter:
     """Only values that depend on a weight cross a cut. Masks, positions and tables are recomputed where needed."""
 
-    def __init__(self, model: ir.Model, inventory: Inventory, calibrated: bool) -> None:
+    def __init__(self, model: ir.Model, inventory: Inventory, calibrated: bool, foldable: bool, surveyed: bool) -> None:
+        self._foldable, self._surveyed = foldable, surveyed
         self._inventory = inventory
         self._calibrated = calibrated
         self._extractor = Extractor(model)
@@ -68,21 +70,25 @@ class Cutter:
         names = dict.fromkeys(name_of(use.matrix) for use in uses)
         plain = [inventory.weights[name] for name in names if name not in calibrated and self._owner[name] in span]
         takes, gives = self._crossing(span.start), self._crossing(span.stop)
-        program = self._extractor.extract(takes, gives + tuple(site.activation for site in sites))
+        wanted = gives + tuple(site.activation for site in sites)
+        nodes = self._extractor.nodes(takes, wanted) if self._surveyed else []
+        tensors = (node for node in nodes if node.op_type not in SEQUENCE_MAKERS and not _rearranges_constant(node))
+        surveyed = tuple(value.name for node in tensors for value in node.outputs if value.name)
+        program = self._extractor.extract(takes, wanted + surveyed)
         products = tuple(use.shape for use in every_use if use.activation is not None)
-        return Shard(takes, gives, program, tuple(sites), tuple(plain), products)
+        return Shard(takes, gives, program, tuple(sites), tuple(plain), products, surveyed)
 
     def _sites(self, uses: list[Use]) -> list[Site]:
         if not self._calibrated:
             return []
         use_counts = Counter(use.matrix for use in uses)
         sites = []
-        for activation, group in _by_activation(uses).items():
+        for activation, group in by_activation(uses).items():
             assert activation is not None
             weights = tuple(self._inventory.weights[name] for name in dict.fromkeys(name_of(u.matrix) for u in group))
             channels = weights[0].k
             vectors, producer = {}, None
-            if folding.only_feeds(activation, [use.node for use in group]):
+            if self._foldable and folding.only_feeds(activation, [use.node for use in group]):
                 vectors = folding.vector_inputs(activation, channels)
                 weight_behind = {
                     use.node.outputs[0]: name_of(use.matrix)
@@ -123,7 +129,9 @@ class Cutter:
 
         segments: list[Segment] = []
         reached = -1
-        for group in _by_activation(self._inventory.uses).values():
+        lookups = [[use] for use in self._inventory.uses if use.activation is None]
+        products = by_activation(use for use in self._inventory.uses if use.activation is not None).values()
+        for group in sorted([*lookups, *products], key=lambda group: group[0].position):
             first = self._position[group[0].node]
             # The gate compares final hidden states, so the head is cut right at its input and ends the model.
             earliest = first if self._inventory.head in group else reached + 1
@@ -137,8 +145,5 @@ class Cutter:
         return segments
 
 
-def _by_activation(uses: list[Use]) -> dict[ir.Value | None, list[Use]]:
-    groups = defaultdict(list)
-    for use in uses:
-        groups[use.activation].append(use)
-    return groups
+def _rearranges_constant(node: ir.Node) -> bool:
+    return is_standard(node, "Identity", "Transpose") and all(value and value.is_initializer() for value in node.inputs)

@@ -6,7 +6,13 @@ from typing import Literal
 
 import numpy as np
 
-Role = Literal["tokens", "mask", "positions", "zeros", "cache"]
+Role = Literal["tokens", "mask", "positions", "zeros", "cache", "cached", "given"]
+TOKENS = "token id"  # the field of a row that also holds other inputs' values
+
+
+def token_ids(row: np.ndarray) -> np.ndarray:
+    """A row is token ids or, where the data has columns for other inputs, a record for each token."""
+    return row[TOKENS] if row.dtype.names else row
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Decoder:
     context_length: int | None
     fixed_length: int | None  # of a graph exported with static shapes
     takes_batches: bool = False
+    start_token: int | None = None  # what an encoder-decoder's decoder reads in place of the first token
 
     @property
     def caches(self) -> dict[str, str]:
@@ -32,6 +39,9 @@ class Decoder:
         caches = [spec for spec in self.inputs if spec.role == "cache"]
         pairs = {spec.name: spec.present for spec in caches if spec.present}
         return pairs if len(pairs) == len(caches) else {}
+
+    def named(self, *roles: Role) -> tuple[str, ...]:
+        return tuple(spec.name for spec in self.inputs if spec.role in roles)
 
     def feeds(
         self,
@@ -44,17 +54,22 @@ class Decoder:
         ids = np.atleast_2d(ids)
         count, total = len(ids), past_length + ids.shape[1]
         rows = {
-            "tokens": ids,
+            "tokens": token_ids(ids),
             "mask": np.ones((count, total)),
             "positions": np.tile(np.arange(past_length, total), (count, 1)),
             "zeros": np.zeros(ids.shape),
+            "cached": np.array([past_length > 0]),
         }
         feeds = {}
         for spec in self.inputs:
             if wanted is not None and spec.name not in wanted:
                 continue
-            if spec.role == "cache":
+            if spec.name in (ids.dtype.names or ()):
+                feeds[spec.name] = ids[spec.name].astype(spec.dtype)
+            elif spec.role == "cache":
                 feeds[spec.name] = past[spec.name] if past else np.zeros((count, *spec.empty_shape[1:]), spec.dtype)
             else:
                 feeds[spec.name] = rows[spec.role].astype(spec.dtype)
+        if self.start_token is not None and not past_length and "input_ids" in feeds:
+            feeds["input_ids"][:, 0] = self.start_token
         return feeds

@@ -11,16 +11,22 @@ from shards.tensors import INLINE_LIMIT
 
 
 class Extractor:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, qdq_level: int = 1) -> None:
+        self._qdq_level = qdq_level
         self._model = model
         self._position = {node: index for index, node in enumerate(model.graph)}
         self._values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+
+    def nodes(self, takes: Sequence[str], wanted: Sequence[str]) -> list[ir.Node]:
+        given = {self._values[name] for name in takes}
+        needed = ancestry((self._values[name] for name in wanted), stops=given.__contains__)
+        return sorted({node for value in needed - given if (node := value.producer())}, key=self._position.__getitem__)
 
     def extract(self, takes: Sequence[str], wanted: Sequence[str]) -> Program:
         """The nodes that compute `wanted` from `takes` and the graph's own inputs, and no others."""
         given = {self._values[name] for name in takes}
         needed = ancestry((self._values[name] for name in wanted), stops=given.__contains__)
-        nodes = {producer for value in needed - given if (producer := value.producer())}
+        nodes = self.nodes(takes, wanted)
         inputs = sorted(name_of(v) for v in needed if v in given or (v.is_graph_input() and not v.is_initializer()))
         outputs = [name for name in dict.fromkeys(wanted) if name not in inputs]
 
@@ -28,7 +34,7 @@ class Extractor:
         proto.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in self._model.opset_imports.items())
         proto.graph.name = "shard"
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-        for node in sorted(nodes, key=self._position.__getitem__):
+        for node in nodes:
             proto.graph.node.extend(_lookup_by_column(node) or [ir.serde.serialize_node(node)])
         _drop_unread_transposes(proto.graph, nodes, outputs)
 
@@ -41,7 +47,7 @@ class Extractor:
                 tensor = external_tensor(tensors[-1], location=f"tensor{len(tensors)}")
             proto.graph.initializer.append(ir.serde.serialize_tensor(tensor))
             proto.graph.initializer[-1].name = name_of(value)
-        return Program(proto.SerializeToString(), tuple(tensors), tuple(inputs), tuple(outputs))
+        return Program(proto.SerializeToString(), tuple(tensors), tuple(inputs), tuple(outputs), self._qdq_level)
 
 
 def _transposed_table(node: ir.Node) -> ir.Node | None:
@@ -70,7 +76,7 @@ def _lookup_by_column(node: ir.Node) -> list[onnx.NodeProto]:
     ]
 
 
-def _drop_unread_transposes(graph: onnx.GraphProto, nodes: set[ir.Node], outputs: Sequence[str]) -> None:
+def _drop_unread_transposes(graph: onnx.GraphProto, nodes: list[ir.Node], outputs: Sequence[str]) -> None:
     read = {name for node in graph.node for name in node.input}.union(outputs)
     bypassed = {name_of(transpose.outputs[0]) for node in nodes if (transpose := _transposed_table(node))} - read
     for node in [node for node in graph.node if node.output[0] in bypassed]:

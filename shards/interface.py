@@ -6,15 +6,15 @@ from shards.decoder import Decoder, Input, Role
 from shards.errors import InputError
 from shards.graph import name_of
 
-ROLE_WORDS: dict[str, Role] = {"mask": "mask", "position": "positions", "token_type": "zeros"}
+ROLE_WORDS: dict[str, Role] = {"mask": "mask", "position": "positions", "token_type": "zeros", "use_cache": "cached"}
 ROTARY_TABLE_INPUT = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
 
 
-def token_input(graph: ir.Graph) -> ir.Value | None:
+def token_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """The decoder's, and then any encoder's."""
     integers = [value for value in _free_inputs(graph) if value.dtype and value.dtype.is_integer()]
     unclaimed = [value for value in integers if _named_role(value) is None]
-    named = [value for value in unclaimed if value.name == "input_ids"]
-    return next(iter(named or unclaimed), None)
+    return [value for value in unclaimed if name_of(value).endswith("input_ids")] or unclaimed[:1]
 
 
 def main_output(graph: ir.Graph) -> ir.Value:
@@ -22,35 +22,35 @@ def main_output(graph: ir.Graph) -> ir.Value:
     return (named or [value for value in graph.outputs if _rank(value) != 4] or graph.outputs)[0]
 
 
-def read_decoder(graph: ir.Graph, head_size: int | None, context_length: int | None) -> Decoder:
-    """`head_size` and `context_length` are from the model's config, where it has one."""
-    tokens = token_input(graph)
-    if tokens is None:
+def read_decoder(
+    graph: ir.Graph, head_size: int | None, context_length: int | None, start_token: int | None
+) -> Decoder:
+    """The last three are from the model's config, where it has them. `start_token` is an encoder-decoder's."""
+    tokens = token_inputs(graph)
+    if not tokens:
         raise _cannot_feed("The model takes no token ids")
     caches = [value for value in _free_inputs(graph) if _rank(value) == 4 and _named_role(value) is None]
     presents = _presents(graph, caches)
     inputs = []
     for value in _free_inputs(graph):
-        role = "tokens" if value is tokens else _named_role(value)
+        role = "tokens" if value in tokens else _named_role(value)
         if value.dtype is not None and value in caches:
             shape = _empty_cache_shape(value, head_size)
             inputs.append(Input(name_of(value), "cache", value.dtype.numpy(), shape, presents.get(value)))
-        elif value.dtype is not None and role is not None and _rank(value) in (2, None):
+        elif value.dtype is not None and role is not None and (_rank(value) in (2, None) or role == "cached"):
             inputs.append(Input(name_of(value), role, value.dtype.numpy()))
+        elif value.dtype is not None and _rank(value) in (2, 3):
+            inputs.append(Input(name_of(value), "given", value.dtype.numpy()))
         else:
             raise _cannot_feed(f"The model's input {value.name!r} {value.shape} cannot be derived from token ids")
-    batch, length = tokens.shape or (None, None)
+    batch, length = tokens[0].shape or (None, None)
     if isinstance(batch, int) and batch != 1:
         raise _cannot_feed(f"The model only takes batches of exactly {batch} rows")
     limits = [limit for limit in (context_length, *_rotary_lengths(graph)) if limit]
     fixed_length = length if isinstance(length, int) else None
-    return Decoder(
-        tuple(inputs),
-        name_of(main_output(graph)),
-        min(limits, default=None),
-        fixed_length,
-        isinstance(batch, ir.SymbolicDim),
-    )
+    batched, start_token = isinstance(batch, ir.SymbolicDim), start_token if len(tokens) > 1 else None
+    output = name_of(main_output(graph))
+    return Decoder(tuple(inputs), output, min(limits, default=None), fixed_length, batched, start_token)
 
 
 def _cannot_feed(cause: str) -> InputError:
@@ -83,7 +83,9 @@ def _empty_cache_shape(cache: ir.Value, head_size: int | None) -> tuple[int, ...
     known_size = size if isinstance(size, int) else _attention_head_size(cache) or head_size
     if not isinstance(heads, int) or not known_size or (isinstance(length, int) and length):
         raise _cannot_feed(f"No empty cache fits the model's input {cache.name!r} {cache.shape}")
-    return (1, heads, 0, known_size)
+    # A windowed cache is a ring of fixed size, and is never empty.
+    rings = (node for node in cache.consumers() if node.attributes.get_int("sliding_window_cache"))
+    return (1, heads, max((node.attributes.get_int("local_window_size") or 0 for node in rings), default=0), known_size)
 
 
 def _attention_head_size(cache: ir.Value) -> int | None:

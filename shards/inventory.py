@@ -1,23 +1,26 @@
-"""Find a graph's weights from its structure, and decide which are quantized."""
+"""Decide which of a graph's weights are quantized, and on what grid."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from algorithms.grid import Grid
-from shards import nbits
+from shards import layout
 from shards.errors import InputError
-from shards.graph import SHAPE_READERS, ancestry, is_standard, name_of, stored, swaps_axes
-from shards.interface import main_output, token_input
-from shards.spec import Weight
+from shards.graph import ancestry, name_of, stored
+from shards.interface import main_output
+from shards.spec import Form, Weight
+from shards.uses import EXPERT_MATRICES, Readings, Use, read_constants
 
-WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 QUANTIZED_OPERATORS = {
     "ConvInteger", "DequantizeLinear", "DynamicQuantizeMatMul", "GatherBlockQuantized", "MatMulBnb4", "MatMulFpQ4",
     "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits", "QAttention", "QGemm", "QLinearConv", "QLinearMatMul",
     "QMoE",
 }  # fmt: skip
+BEFORE_ROUTING = ("Add", "Cast", "Reshape", "Sigmoid", "Softmax")
+ROUTING_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -26,23 +29,9 @@ class Precision:
     head_bits: int | None  # of the output head and the token table; None keeps them float
     block_size: int
     symmetric: bool
-
-
-@dataclass(frozen=True)
-class Use:
-    """A node that multiplies `activation` by a constant matrix or, with no activation, looks up tokens in it."""
-
-    node: ir.Node
-    matrix: ir.Value
-    transposed: bool
-    activation: ir.Value | None
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """`(K, N)`. A table's N is its vocabulary."""
-        assert self.matrix.const_value is not None
-        rows, columns = self.matrix.const_value.shape.numpy()
-        return (columns, rows) if self.transposed else (rows, columns)
+    form: Form = "nbits"
+    scale_type: np.dtype | None = None  # if not each weight's own
+    positive_scales: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,103 +44,86 @@ class Skipped:
 
 @dataclass
 class Inventory:
-    uses: list[Use]  # in graph order, whether or not their matrix is quantized
+    uses: list[Use]  # in the graph that is run, in its order, whether or not their matrix is quantized
     head: Use | None
     vocabulary: int | None
     weights: dict[str, Weight] = field(default_factory=dict)
-    data_free: set[str] = field(default_factory=set)  # the head, tables, and weights that several activations share
+    to_rewrite: dict[str, list[Use]] = field(default_factory=dict)  # each weight's uses in the graphs that are saved
+    data_free: set[str] = field(default_factory=set)  # the head, tables, and weights with no one visible activation
     skipped: list[Skipped] = field(default_factory=list)
 
 
-def take_inventory(graph: ir.Graph, precision: Precision) -> Inventory:
-    found = sorted({node.op_type for node in graph.all_nodes()} & QUANTIZED_OPERATORS)
+def take_inventory(view: ir.Graph, originals: Sequence[ir.Graph], precision: Precision) -> Inventory:
+    """`view` is what is run of `originals`, which are what is saved; often they are one graph."""
+    found = sorted({node.op_type for graph in originals for node in graph.all_nodes()} & QUANTIZED_OPERATORS)
     if found:
         raise InputError(f"The model is already quantized (it has {', '.join(found)} nodes). Pass its float original.")
-    tokens = token_input(graph)
-    floats = [
-        (value, tensor)
-        for value in graph.initializers.values()
-        if (tensor := value.const_value) is not None and tensor.dtype.is_floating_point() and tensor.size > 1
-    ]
-    readings = {value: list(_readings(value, tensor, tokens)) for value, tensor in floats}
-    position = {node: index for index, node in enumerate(graph)}
-    uses = [use for found_uses in readings.values() for use in found_uses if isinstance(use, Use)]
-    uses.sort(key=lambda use: position[use.node])
+    seen = read_constants(view, in_branches=False)
+    saved = {name: found for graph in originals for name, found in read_constants(graph, in_branches=True).items()}
+    uses = sorted((use for readings in seen.values() for use in _uses(readings)), key=lambda use: use.position)
     vocabulary = min((use.shape[1] for use in uses if use.activation is None), default=None)
-    inventory = Inventory(uses, _head(graph, uses, vocabulary), vocabulary)
-    for value, tensor in floats:
-        reason = _admit(inventory, value, readings[value], precision)
-        if reason:
-            inventory.skipped.append(Skipped(name_of(value), tuple(tensor.shape.numpy()), tensor.nbytes, reason))
+    inventory = Inventory(uses, _head(view, uses, vocabulary), vocabulary)
+    for name, readings in seen.items():
+        matrix = view.initializers[name]
+        if reason := _admit(inventory, matrix, readings, saved[name], precision):
+            assert matrix.const_value is not None
+            inventory.skipped.append(
+                Skipped(name, tuple(matrix.const_value.shape.numpy()), matrix.const_value.nbytes, reason)
+            )
     return inventory
 
 
-def _admit(inventory: Inventory, matrix: ir.Value, readings: list[Use | str], precision: Precision) -> str | None:
+def _uses(readings: Readings) -> list[Use]:
+    return [reading for reading in readings if isinstance(reading, Use)]
+
+
+def _admit(inventory: Inventory, matrix: ir.Value, seen: Readings, saved: Readings, precision: Precision) -> str | None:
     """Enter `matrix` as a weight to quantize, or return the reason why it stays float."""
-    uses = [reading for reading in readings if isinstance(reading, Use)]
-    obstacles = [reading for reading in readings if isinstance(reading, str)]
-    if obstacles or not uses:
-        return obstacles[0] if obstacles else "no node uses its values"
-    if len({use.transposed for use in uses}) > 1:
+    uses = _uses(seen)
+    if obstacle := next((reading for reading in seen + saved if isinstance(reading, str)), None):
+        return obstacle
+    if not uses:
+        return "only the cached branch uses it" if saved else "no node uses its values"
+    if len({use.transposed for use in uses + _uses(saved)}) > 1:
         return "it is used both as stored and transposed"
+    if any(_routes(use.node.outputs[0]) for use in uses if use != inventory.head and use.activation is not None):
+        return "it is a router, whose small errors would change which experts run"
     outer = any(use.activation is None or use == inventory.head for use in uses)
     bits = precision.head_bits if outer else precision.bits
     if bits is None:
         return "--head-bits float keeps the output head and the token table"
-    tensor = stored(matrix)
-    weight = Weight(tensor, uses[0].transposed, Grid(bits, precision.block_size, precision.symmetric, tensor.dtype))
-    if nbits.size(weight) >= tensor.nbytes:
+    tensor, (k, n) = stored(matrix), uses[0].shape
+    grid = Grid(
+        bits, precision.block_size, precision.symmetric, precision.scale_type or tensor.dtype, precision.positive_scales
+    )
+    weight = Weight(tensor, uses[0].transposed, grid, precision.form)
+    if len(tensor.shape) == 3:
+        if not all(_fits_qmoe(use.node, precision.block_size) for use in uses):
+            return "QMoE needs constant experts shaped [experts, outputs, inputs], with inputs in whole blocks"
+        weight = Weight(replace(tensor, shape=(n, k)), True, grid, "nbits", experts=tensor.shape[0])
+    elif layout.size(weight) >= tensor.nbytes:
         return "it is so thin that blocks would make it larger"
-    inventory.weights[weight.name] = weight
-    if outer or len({use.activation for use in uses}) > 1:
-        inventory.data_free.add(weight.name)
+    inventory.weights[weight.name], inventory.to_rewrite[weight.name] = weight, _uses(saved)
+    if outer or len({use.activation for use in uses}) > 1 or not uses[0].sees_activation:
+        inventory.data_free.add(name_of(matrix))
     return None
 
 
-def _readings(constant: ir.Value, tensor: ir.TensorProtocol, tokens: ir.Value | None) -> Iterator[Use | str]:
-    """Each reading of a constant, seen through Transpose and Identity: a `Use`, or why it needs the float values."""
-    if len(tensor.shape) != 2:
-        yield "it is a vector, such as a norm's weight or a bias" if len(tensor.shape) < 2 else "it is not a 2-D matrix"
-        return
-    if tensor.dtype not in WEIGHT_TYPES:
-        yield f"MatMulNBits does not take {tensor.dtype.name}"
-        return
-    pending = [(constant, False)]
-    while pending:
-        value, flipped = pending.pop()
-        if value.is_graph_output():
-            yield "it is an output of the graph"
-        for node, index in value.uses():
-            if node.graph is not constant.graph:
-                yield "it is used inside a subgraph"
-            elif is_standard(node, "Identity") or swaps_axes(node):
-                pending.append((node.outputs[0], flipped != swaps_axes(node)))
-            elif index == 1 and _is_product(node):
-                yield Use(node, constant, flipped != bool(node.attributes.get_int("transB")), node.inputs[0])
-            elif index == 0 and _is_token_lookup(node, tokens):
-                yield Use(node, constant, not flipped, None)
-            else:
-                yield f"it is input {index} of {node.op_type}, not a matrix that multiplies an activation"
+def _fits_qmoe(node: ir.Node, block_size: int) -> bool:
+    tensors = [value.const_value for index, value in enumerate(node.inputs) if value and index in EXPERT_MATRICES]
+    widths = [tensor.shape.numpy()[-1] for tensor in tensors if tensor is not None]
+    # An older convention declares the same bytes with their last two axes swapped.
+    hidden = shape[-1] if node.inputs[0] and (shape := node.inputs[0].shape) else None
+    swapped = isinstance(hidden, int) and widths[:1] != [hidden]
+    return len(widths) == len(tensors) and not swapped and all(width % block_size == 0 for width in widths)
 
 
-def _is_product(node: ir.Node) -> bool:
-    attributes = node.attributes
-    plain = (
-        not attributes.get_int("transA") and attributes.get_float("alpha", 1) == attributes.get_float("beta", 1) == 1
+def _routes(value: ir.Value, steps: int = ROUTING_STEPS) -> bool:
+    return any(
+        (node.op_type, index) in (("TopK", 0), ("MoE", 1))
+        or (steps > 0 and node.op_type in BEFORE_ROUTING and _routes(node.outputs[0], steps - 1))
+        for node, index in value.uses()
     )
-    left = node.inputs[0]
-    return is_standard(node, "MatMul", "Gemm") and plain and left is not None and not left.is_initializer()
-
-
-def _is_token_lookup(node: ir.Node, tokens: ir.Value | None) -> bool:
-    if not is_standard(node, "Gather") or node.attributes.get_int("axis") or node.inputs[1] is None:
-        return False
-
-    def is_shape(value: ir.Value) -> bool:
-        producer = value.producer()
-        return producer is not None and producer.op_type in SHAPE_READERS
-
-    return tokens in ancestry([node.inputs[1]], stops=is_shape)
 
 
 def _head(graph: ir.Graph, uses: list[Use], vocabulary: int | None) -> Use | None:

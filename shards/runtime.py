@@ -11,6 +11,7 @@ from shards.decoder import Decoder
 from shards.sessions import explained, open_session
 from shards.spec import Program
 from shards.tensors import INLINE_LIMIT, Reader
+from shards.widening import ALL_16_BIT, BF16, widen, widened
 
 Values = dict[str, np.ndarray]
 
@@ -19,15 +20,16 @@ class Runner:
     """A program, fed one row of tokens at a time."""
 
     def __init__(
-        self, program: Program, decoder: Decoder, reader: Reader, device: Device, packed: bool = False
+        self, program: Program, decoder: Decoder, reader: Reader, device: Device, quantized: bool = False
     ) -> None:
-        """Quantized kernels need their weights `packed`. For float ones that copy costs more time than it saves."""
+        """A float program runs in fp32. A `quantized` one runs as it will for users, if the processor can."""
         self.inputs = program.inputs
         self._program = program
         self._decoder = decoder
         self._reader = reader
         self._device = device
-        self._packed = packed
+        self._quantized = quantized
+        self._narrow = BF16 if quantized else ALL_16_BIT
         self._session: ort.InferenceSession | None = None
         self._buffers: dict[str, np.ndarray] = {}
         reader.hold(program.tensors)
@@ -40,7 +42,7 @@ class Runner:
         given = {**carried, **self._decoder.feeds(ids, self.inputs)}
         on_device = {name: device.xp.asarray(given[name]) for name in measured if name in given}
         if missing := [name for name in dict.fromkeys([*wanted, *measured]) if name not in given]:
-            feeds = {name: given[name] for name in self.inputs}
+            feeds = {name: widened(given[name], self._narrow) for name in self.inputs}
             with explained():
                 self._session = self._session or self._open(feeds)
                 binding = self._session.io_binding()
@@ -64,9 +66,12 @@ class Runner:
         for name, array in feeds.items():
             element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
             proto.graph.input.append(onnx.helper.make_tensor_value_info(name, element_type, [None] * array.ndim))
+        widen(proto.graph, self._narrow)
         declared = {initializer.name: initializer for initializer in proto.graph.initializer}
         for tensor in self._program.tensors:
             initializer, content = declared[tensor.name], self._reader.raw(tensor)
+            if tensor.dtype in self._narrow:
+                content = widened(content.view(tensor.dtype), self._narrow).view(np.uint8)
             if tensor.nbytes <= INLINE_LIMIT:
                 initializer.ClearField("external_data")
                 initializer.ClearField("data_location")
@@ -74,9 +79,10 @@ class Runner:
             else:
                 self._buffers[onnx.external_data_helper.ExternalDataInfo(initializer).location] = content
         options = ort.SessionOptions()
-        options.add_session_config_entry("session.disable_prepacking", "0" if self._packed else "1")
+        # Quantized kernels need their weights packed. For float ones that copy costs more time than it saves.
+        options.add_session_config_entry("session.disable_prepacking", "0" if self._quantized else "1")
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         if self._buffers:
             contents = list(self._buffers.values())
             options.add_external_initializers_from_files_in_memory(list(self._buffers), contents, [*map(len, contents)])
-        return open_session(proto.SerializeToString(), self._device, options)
+        return open_session(proto.SerializeToString(), self._device, options, self._program.qdq_level)

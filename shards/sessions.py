@@ -20,13 +20,14 @@ PRODUCTS = ("FusedMatMul", "Gemm", "MatMul")
 
 
 def open_session(
-    model: bytes | Path, device: Device, options: ort.SessionOptions | None = None
+    model: bytes | Path, device: Device, options: ort.SessionOptions | None = None, qdq_level: int = 1
 ) -> ort.InferenceSession:
     options = options or ort.SessionOptions()
     options.intra_op_num_threads = device.threads
     options.log_severity_level = FATAL_ONLY
     # Spinning threads would take the cores from the Gram update that follows each run.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", str(qdq_level))
     if device.name == "cpu":
         return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 

@@ -1,9 +1,12 @@
 """What a worker is told about its shard: plain data that holds references to weights, not weights."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from algorithms.grid import Grid
 from shards.tensors import Stored
+
+Form = Literal["nbits", "qdq"]
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,8 @@ class Weight:
     tensor: Stored
     transposed: bool
     grid: Grid
+    form: Form = "nbits"
+    experts: int = 0  # of an MoE node, whose matrices are stacked into this one
 
     @property
     def name(self) -> str:
@@ -57,6 +62,7 @@ class Program:
     tensors: tuple[Stored, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    qdq_level: int = 1  # the accuracy level at which the runtime is to fuse DequantizeLinear
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,11 @@ class Shard:
     sites: tuple[Site, ...]
     plain: tuple[Weight, ...]  # rounded without data
     products: tuple[tuple[int, int], ...]  # K and N of every product with a weight, quantized or not
+    surveyed: tuple[str, ...] = ()  # values whose largest magnitudes are wanted
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self.sites or self.plain or self.surveyed)
 
     @property
     def weights(self) -> list[Weight]:

@@ -1,19 +1,19 @@
 """Stream tensors into aligned data files, and point the graph at them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 import xxhash
 
 from algorithms.tiles import tiles
-from shards.errors import DamagedError
+from shards.errors import DamagedError, InputError
 from shards.graph import external_tensor, inline_tensor, name_of, stored
 from shards.readahead import ahead
 from shards.tensors import INLINE_LIMIT, Reader, Stored
 
 PAGE = 4096
-FILE_CAP = 2_000_000_000  # a larger tensor gets a file to itself
 CHUNK = 8 * 2**20
 
 
@@ -23,6 +23,12 @@ class Piece:
 
     tensor: Stored
     offset: int
+    narrowed: bool  # from fp32 to fp16, on its way
+
+    @property
+    def written(self) -> Stored:
+        tensor = self.tensor
+        return replace(tensor, dtype=np.dtype(np.float16), nbytes=tensor.nbytes // 2) if self.narrowed else tensor
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,8 @@ class Origins:
     source: Reader
     solutions: Reader
 
-    def chunks(self, tensor: Stored) -> Iterator[memoryview]:
+    def chunks(self, piece: Piece) -> Iterator[memoryview]:
+        tensor = piece.tensor
         reader = self.solutions if tensor.digest else self.source
         parts = tiles(tensor.nbytes, CHUNK)
 
@@ -40,20 +47,22 @@ class Origins:
         digest = xxhash.xxh3_64()
         for chunk in ahead(fetch, parts) if len(parts) > 1 else map(fetch, parts):
             digest.update(chunk)
-            yield chunk
+            yield _narrowed(chunk, tensor.name) if piece.narrowed else chunk
         if tensor.digest not in (None, digest.hexdigest()):
             raise DamagedError(tensor.location)
 
 
-def stitched_size(model: ir.Model) -> int:
+def stitched_size(model: ir.Model, halved: bool) -> int:
     """The size of the output's tensors, padding included, and about that of its graph."""
-    sizes = [tensor.nbytes for tensor in _tensors(model).values()]
+    sizes = [t.nbytes // 2 if halved and t.dtype == ir.DataType.FLOAT else t.nbytes for t in _tensors(model).values()]
     nodes = sum(ir.serde.serialize_node(node).ByteSize() for node in model.graph)
     return sum(size if size <= INLINE_LIMIT else _aligned(size) for size in sizes) + 2 * nodes
 
 
-def lay_out(model: ir.Model, solved: Mapping[str, Stored], origins: Origins) -> list[list[Piece]]:
-    """Put the small tensors into `model`, and divide the others among files. `solved` has the new initializers."""
+def lay_out(
+    model: ir.Model, solved: Mapping[str, Stored], narrowed: Collection[str], origins: Origins, file_cap: int
+) -> list[list[Piece]]:
+    """Put the small tensors into `model`, and divide the others among files. One over the cap gets its own."""
     files: list[list[Piece]] = []
     end = 0
     for value, tensor in _tensors(model).items():
@@ -61,14 +70,18 @@ def lay_out(model: ir.Model, solved: Mapping[str, Stored], origins: Origins) -> 
             origin = stored(value)
         else:
             origin = replace(place, name=name_of(value), dtype=tensor.dtype.numpy(), shape=tuple(tensor.shape.numpy()))
-        if origin.nbytes <= INLINE_LIMIT:
-            value.const_value = ir.serde.deserialize_tensor(inline_tensor(origin, b"".join(origins.chunks(origin))))
+        piece = Piece(origin, _aligned(end), value.name in narrowed)
+        value.dtype = ir.DataType.from_numpy(piece.written.dtype)
+        if piece.written.nbytes <= INLINE_LIMIT:
+            value.const_value = ir.serde.deserialize_tensor(
+                inline_tensor(piece.written, b"".join(origins.chunks(piece)))
+            )
             continue
-        if not files or _aligned(end) + origin.nbytes > FILE_CAP:
+        if not files or piece.offset + piece.written.nbytes > file_cap:
             files.append([])
-            end = 0
-        files[-1].append(Piece(origin, _aligned(end)))
-        end = _aligned(end) + origin.nbytes
+            piece = replace(piece, offset=0)
+        files[-1].append(piece)
+        end = piece.offset + piece.written.nbytes
     return files
 
 
@@ -76,15 +89,23 @@ def file_content(pieces: Sequence[Piece], origins: Origins) -> Iterator[bytes | 
     end = 0
     for piece in pieces:
         yield bytes(piece.offset - end)
-        yield from origins.chunks(piece.tensor)
-        end = piece.offset + piece.tensor.nbytes
+        yield from origins.chunks(piece)
+        end = piece.offset + piece.written.nbytes
 
 
 def graph_content(model: ir.Model, files: Sequence[tuple[str, Sequence[Piece]]]) -> bytes:
     for name, pieces in files:
         for piece in pieces:
-            model.graph.initializers[piece.tensor.name].const_value = external_tensor(piece.tensor, name, piece.offset)
+            model.graph.initializers[piece.tensor.name].const_value = external_tensor(piece.written, name, piece.offset)
     return ir.to_proto(model).SerializeToString()
+
+
+def _narrowed(chunk: memoryview, name: str) -> memoryview:
+    try:
+        with np.errstate(over="raise"):
+            return np.frombuffer(chunk, np.float32).astype(np.float16).view(np.uint8).data
+    except FloatingPointError:
+        raise InputError(f"The tensor {name!r} is too large for fp16. Leave out --dtype.") from None
 
 
 def _tensors(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:

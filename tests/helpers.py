@@ -36,15 +36,25 @@ def write_rows(path, rows, column="input_ids", **more):
     return path
 
 
-def session(model):
+def session(model, optimized=True):
     import onnxruntime  # after `pipeline`, which turns its telemetry off
 
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model / "model.onnx"
-    return onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+    source = (
+        model.SerializeToString()
+        if isinstance(model, onnx.ModelProto)
+        else model / "model.onnx"
+        if model.is_dir()
+        else model
+    )
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-def logits(model, ids):
-    runner, ids = session(model), np.asarray(ids)
+def logits(model, ids, optimized=True):
+    runner, ids = session(model, optimized), np.asarray(ids)
     rows = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(len(ids))}
     types = {
         "tensor(float)": np.float32,
@@ -54,7 +64,9 @@ def logits(model, ids):
     }
     feeds = {}
     for spec in runner.get_inputs():
-        if spec.name in rows:
+        if spec.type == "tensor(bool)":
+            feeds[spec.name] = np.array([False])
+        elif spec.name in rows:
             feeds[spec.name] = rows[spec.name][None].astype(types[spec.type])
         else:
             width = spec.shape[3] if isinstance(spec.shape[3], int) else 16

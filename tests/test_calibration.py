@@ -63,7 +63,7 @@ def test_a_singular_gram_matrix_gives_a_sound_result(tmp_path, out, case):
     model = one_site(tmp_path / "m", table)
     rows = graphs.token_rows(4, 64) if case == "dead channel" else [[7] * 4]
     report = run(model, out, write_rows(tmp_path / "d.parquet", rows), validate=False)
-    rounded = [name for shard in report.shards for name in shard.rounded_for_lack_of_signal]
+    rounded = [name for shard in report.shards for name in shard.rounded]
     assert rounded == (["w"] if case == "no signal" else [])
     assert np.isfinite(decoded(out)[0]).all()
     assert relative_error(logits(out, UNSEEN[0]), logits(model, UNSEEN[0])) < 0.2

@@ -4,8 +4,9 @@ import pytest
 from algorithms.device import CPU
 from pipeline import Job
 from pipeline.costs import Workload
+from pipeline.finding import find_graphs
 from pipeline.plan import Planner
-from pipeline.source import find_graph, open_source
+from pipeline.source import open_source
 from shards.decoder import Decoder
 from shards.runtime import Runner
 from shards.tensors import Reader
@@ -16,7 +17,7 @@ AMPLE, NONE = 2**50, 0
 
 
 def planned(folder, memory, **settings):
-    source = open_source(*find_graph(str(folder)))
+    source = open_source(*find_graphs(str(folder)))
     return source, Planner(Job(folder, "unused", **settings), source).plan(Workload(512, 512, 64), memory)
 
 
@@ -64,8 +65,28 @@ def test_shards_of_a_model_over_2_gib_hold_references_only(tmp_path):
 def test_layers_cut_to_fit_memory_give_the_same_quality(tmp_path, data):
     model = graphs.decoder(tmp_path / "m", layers=2, inner=1024)
     whole = run(model, tmp_path / "whole", data, **SHORT)
-    limit = Planner(Job(model, "unused"), open_source(*find_graph(str(model)))).plan(Workload(1024, 4096, 128), AMPLE)
+    limit = Planner(Job(model, "unused"), open_source(*find_graphs(str(model)))).plan(Workload(1024, 4096, 128), AMPLE)
     cut = run(model, tmp_path / "cut", data, worker_memory=limit.worker_bytes - 1, **SHORT)
     assert len(cut.shards) > len(whole.shards)
     rows = graphs.token_rows(8, 128, seed=5)
     assert mean_kl(model, tmp_path / "cut", rows) == pytest.approx(mean_kl(model, tmp_path / "whole", rows), rel=0.25)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shards_of_a_random_graph_run_in_turn_equal_the_whole(tmp_path, seed):
+    draw = np.random.default_rng(seed)
+
+    def tangle(b, x):
+        values, weights = [x], [b.constant(b.matrix(64, 64))]
+        for _ in range(draw.integers(3, 25)):
+            first, second = map(str, draw.choice(values[-6:], 2))
+            if draw.random() < 0.5:
+                weights += [b.constant(b.matrix(64, 64))] * int(draw.random() < 0.8)
+                values.append(b.op("MatMul", first, weights[-1]))
+            else:
+                values.append(b.op("Tanh", b.op(str(draw.choice(["Add", "Mul"])), first, second)))
+        return b.op("Sum", *values[-3:], values[0])
+
+    source, plan = planned(graphs.token_model(tmp_path, tangle), [AMPLE, NONE][seed % 2])
+    ids = np.array(graphs.token_rows(1, 9)[0])
+    np.testing.assert_allclose(run_in_turn(source, plan, ids, {})[0], logits(tmp_path, ids), atol=1e-4)

@@ -6,15 +6,17 @@ import json
 import lzma
 import shutil
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from pipeline import InputError, Job, records
+from pipeline.finding import find_graphs
 from pipeline.plan import Planner
 from pipeline.samples import choose_samples
-from pipeline.source import find_graph, open_source
+from pipeline.source import open_source
 from pipeline.store import in_batches
 from tests import graphs
 from tests.helpers import decoded, digests, relative_error, run, write_rows
@@ -25,9 +27,9 @@ LINES = [json.dumps({"input_ids": row}) for row in ROWS]
 
 def chosen(model, data, **settings):
     job = Job(model, "unused", data, **{"validate": False} | settings)
-    source = open_source(*find_graph(job.model))
+    source = open_source(*find_graphs(job.model))
     planner = Planner(job, source)
-    samples = choose_samples(job, source, planner.decoder, planner.vocabulary)
+    samples = choose_samples(job, source, planner.decoder, planner.vocabulary, True)
     return [row.tolist() for row in samples.calibration], [row.tolist() for row in samples.gate]
 
 
@@ -244,3 +246,20 @@ def test_every_row_counts_in_any_order_and_however_rows_are_stacked(model, tmp_p
     run(model, tmp_path / "apart", tmp_path / "a.parquet", validate=False)
     for together, apart in zip(decoded(tmp_path / "a"), decoded(tmp_path / "apart"), strict=True):
         assert relative_error(together, apart) < 0.02
+
+
+def test_a_column_for_each_graph_input(tmp_path, out):
+    def with_more_inputs(b, x):
+        kinds = b.op("Gather", b.matrix(2, 64) * 8, b.input("token_type_ids", ["batch", "length"], np.int64))
+        return b.linear(b.op("Mul", b.op("Add", x, kinds), b.input("gain", ["batch", "length", 1])), 64, 64, "w")
+
+    model, rows = graphs.token_model(tmp_path / "m", with_more_inputs), graphs.token_rows(40, 128)
+    with pytest.raises(InputError, match="needs a column 'gain'"):
+        run(model, out, write_rows(tmp_path / "d.parquet", rows))
+    reports = []
+    for kind, gain in [(0, 1.0), (1, 1.0), (0, 0.0)]:
+        columns = {"token_type_ids": [[kind] * 128] * 40, "gain": [[[gain]] * 128] * 40}
+        reports.append(run(model, out, write_rows(tmp_path / "d.parquet", rows, **columns), samples=8))
+    assert reports[0].validation.float_perplexity != reports[1].validation.float_perplexity
+    assert reports[2].validation.float_perplexity == pytest.approx(graphs.VOCABULARY)
+    assert reports[2].shards[1].rounded == {"w": "its input was always zero"}

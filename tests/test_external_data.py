@@ -6,7 +6,6 @@ import pytest
 from onnx.external_data_helper import ExternalDataInfo
 
 from pipeline import InputError
-from shards import stitching
 from tests import graphs
 from tests.helpers import RTN, SHORT, digests, relative_error, run, session
 
@@ -113,14 +112,13 @@ def test_small_external_tensors_are_inlined_in_shards_and_output(tmp_path, data,
     assert min(place.length for place in places(out)) > 1024
 
 
-def test_unaligned_input_gives_aligned_and_capped_output(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(stitching, "FILE_CAP", 300_000)
+def test_unaligned_input_gives_aligned_and_capped_output(tmp_path, out):
     b = graphs.Builder()
     x = b.op("Add", b.input("x", ["rows", 64]), b.op("ReduceMean", b.constant(np.ones(257))))
     b.output(b.linear(b.linear(x, 64, 8192), 8192, 64), "y", ["rows", 64])
     model = b.save(tmp_path / "m")
     assert any(place.offset % 4096 for place in places(model))
-    run(model, out, **RTN)
+    run(model, out, max_file_size="300kB", **RTN)
     assert all(place.offset % 4096 == 0 for place in places(out))
     sizes = [path.stat().st_size for path in out.glob("*.data")]
     assert len(sizes) > 1

@@ -129,3 +129,19 @@ def test_the_folder_generates_in_onnxruntime_genai(model, data, out):
         generator.generate_next_token()
     ids = list(generator.get_sequence(0))
     assert ids[3:] == list(logits(out, ids).argmax(axis=1)[2:-1])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_runtime_equals_an_independent_decode_for_any_shape_and_grid(tmp_path, out, seed):
+    random = np.random.default_rng(seed)
+    block = int(random.choice([16, 32, 64, 128, 256]))
+    k, n = int(random.integers(block // 2 + 8, 700)), int(random.integers(1, 90))
+    settings = {
+        "bits": int(random.choice([4, 8])),
+        "symmetric": bool(seed % 2),
+        "accuracy_level": int(random.choice([0, 4])),
+    }
+    run(graphs.products(tmp_path / "m", [normal(k, n)]), out, block_size=block, **settings, **RTN)
+    x = normal(int(random.choice([1, 9])), k, seed=1)
+    tolerance = 0.03 if settings["accuracy_level"] else 1e-5
+    assert relative_error(session(out).run(None, {"x": x})[0], x @ decoded(out)[0]) < tolerance

@@ -1,0 +1,47 @@
+"""From MODEL as users write it to a folder and the graph files in it."""
+
+import re
+from pathlib import Path
+
+from pipeline.source import GRAPH_FILE
+from pipeline.storage import Folder, open_folder
+from shards.errors import InputError
+
+ENCODER_FILE = "encoder_model.onnx"
+DECODER_FILES = ("decoder_model_merged.onnx", "decoder_model.onnx")
+CACHED_DECODER_FILE = "decoder_with_past_model.onnx"
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.@-]*(/[\w./-]+\.onnx)?")
+
+
+def find_graphs(url: str) -> tuple[Folder, tuple[str, ...]]:
+    """One graph, an encoder and its decoder, or none for a safetensors checkpoint."""
+    owner, _, rest = url.partition("/")
+    on_hub = HUB_ID.fullmatch(url) and not Path(owner).exists() and not rest.partition("/")[0].endswith(".onnx")
+    folder = open_folder(f"hf://{url}" if on_hub else url)
+    parent, name = folder.split()
+    if name.startswith("models--") and folder.size("refs/main"):  # a repository in the Hub's cache
+        folder = folder / "snapshots" / folder.read("refs/main").decode().strip()
+    names = folder.listing()
+    if not names and parent.size(name) is not None:
+        return parent, (name,)
+    if graphs := _graphs_among(folder, names):
+        return folder, graphs
+    if "config.json" in names and any(name.endswith(".safetensors") for name in names):
+        return folder, ()
+    if graphs := _graphs_among(folder / "onnx", (folder / "onnx").listing()):
+        return folder / "onnx", graphs
+    if names:
+        raise InputError(f"{folder.label()} holds no .onnx file and no safetensors checkpoint. Pass a model's folder.")
+    place = f"{url}, here or on the Hub" if on_hub else folder.label()
+    raise InputError(f"There is no model at {place}. Pass an .onnx file or its folder.")
+
+
+def _graphs_among(folder: Folder, names: dict[str, int]) -> tuple[str, ...]:
+    graphs = sorted(name for name in names if name.lower().endswith(".onnx"))
+    if GRAPH_FILE in graphs or len(graphs) < 2:
+        return (GRAPH_FILE,) if GRAPH_FILE in graphs else tuple(graphs)
+    merged, uncached = (name in graphs for name in DECODER_FILES)
+    if merged or (uncached and CACHED_DECODER_FILE not in graphs):
+        return (ENCODER_FILE,) * (ENCODER_FILE in graphs) + (DECODER_FILES[not merged],)
+    remedy = "Export it with a merged decoder, or pass" if uncached else "Pass"
+    raise InputError(f"{folder.label()} holds several models ({', '.join(graphs)}). {remedy} one of the files.")

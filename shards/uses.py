@@ -1,0 +1,114 @@
+"""How a graph reads each of its float constants."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from shards.graph import SHAPE_READERS, ancestry, is_standard, name_of, swaps_axes
+from shards.interface import token_inputs
+
+WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+EXPERT_MATRICES = (2, 4, 6)  # MoE's inputs
+EXPERT_DOWN = 4
+
+
+@dataclass(frozen=True)
+class Use:
+    """A node that multiplies `activation` by a constant matrix or, with no activation, looks up tokens in it."""
+
+    node: ir.Node
+    position: int
+    matrix: ir.Value
+    transposed: bool
+    activation: ir.Value | None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """`(K, N)`. A table's N is its vocabulary, and experts' columns are counted end to end."""
+        assert self.matrix.const_value is not None
+        *outer, columns = self.matrix.const_value.shape.numpy()
+        return (columns, math.prod(outer)) if self.transposed else (math.prod(outer), columns)
+
+    @property
+    def sees_activation(self) -> bool:
+        """False for experts' down projections, whose input never leaves the operator."""
+        inside = self.node.op_type == "MoE" and self.node.inputs[EXPERT_DOWN] is self.matrix
+        return self.activation is not None and not inside
+
+
+Readings = list[Use | str]  # a string says why a reader needs the float values
+
+
+def read_constants(graph: ir.Graph, in_branches: bool) -> dict[str, Readings]:
+    tokens = set(token_inputs(graph))
+    positions = {node: index for index, node in enumerate(graph.all_nodes() if in_branches else graph)}
+    return {
+        name_of(value): list(_readings(value, tensor, tokens, positions))
+        for value in graph.initializers.values()
+        if (tensor := value.const_value) is not None and tensor.dtype.is_floating_point() and tensor.size > 1
+    }
+
+
+def by_activation(uses: Iterable[Use]) -> dict[ir.Value | None, list[Use]]:
+    groups = defaultdict(list)
+    for use in uses:
+        groups[use.activation].append(use)
+    return groups
+
+
+def _readings(
+    constant: ir.Value, tensor: ir.TensorProtocol, tokens: set[ir.Value], positions: dict[ir.Node, int]
+) -> Iterator[Use | str]:
+    """Each reading of a constant, seen through Transpose and Identity."""
+    rank = len(tensor.shape)
+    if rank < 2:
+        yield "it is a vector, such as a norm's weight or a bias"
+        return
+    if tensor.dtype not in WEIGHT_TYPES:
+        yield f"the quantized operators do not take {tensor.dtype.name}"
+        return
+    pending = [(constant, False)]
+    while pending:
+        value, flipped = pending.pop()
+        if value.is_graph_output():
+            yield "it is an output of the graph"
+        for node, index in value.uses():
+            if node not in positions:
+                yield "it is used inside a loop or a branch that depends on the data"
+            elif rank == 3 and node.op_type == "MoE" and index in EXPERT_MATRICES:
+                yield Use(node, positions[node], constant, True, node.inputs[0])
+            elif rank > 2:
+                yield "it is neither a 2-D matrix nor the experts of an MoE node"
+            elif is_standard(node, "Identity") or swaps_axes(node):
+                pending.append((node.outputs[0], flipped != swaps_axes(node)))
+            elif index == 1 and _is_product(node):
+                yield Use(
+                    node, positions[node], constant, flipped != bool(node.attributes.get_int("transB")), node.inputs[0]
+                )
+            elif index == 0 and _is_token_lookup(node, tokens):
+                yield Use(node, positions[node], constant, not flipped, None)
+            else:
+                yield f"it is input {index} of {node.op_type}, not a matrix that multiplies an activation"
+
+
+def _is_product(node: ir.Node) -> bool:
+    attributes = node.attributes
+    plain = (
+        not attributes.get_int("transA") and attributes.get_float("alpha", 1) == attributes.get_float("beta", 1) == 1
+    )
+    left = node.inputs[0]
+    return is_standard(node, "MatMul", "Gemm") and plain and left is not None and not left.is_initializer()
+
+
+def _is_token_lookup(node: ir.Node, tokens: set[ir.Value]) -> bool:
+    if not is_standard(node, "Gather") or node.attributes.get_int("axis") or node.inputs[1] is None:
+        return False
+
+    def is_shape(value: ir.Value) -> bool:
+        producer = value.producer()
+        return producer is not None and producer.op_type in SHAPE_READERS
+
+    return bool(tokens & ancestry([node.inputs[1]], stops=is_shape))
