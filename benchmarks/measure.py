@@ -36,7 +36,7 @@ class Measurement:
     log: str
 
 
-def measure(command: Sequence[object], interval: float = 0.5) -> Measurement:
+def measure(command: Sequence[object], interval: float = 1) -> Measurement:
     largest = whole = 0
     with tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()

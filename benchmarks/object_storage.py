@@ -5,6 +5,8 @@ import os
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from benchmarks.measure import GIB, LIKE_FOR_LIKE, SHARDQUANT, fresh, measure
 from tests.helpers import digests
 from tests.proxy import proxy_for
@@ -23,7 +25,6 @@ def main() -> None:
     )
     print(f"disk: {local.seconds:.1f} s, {local.largest_process / GIB:.2f} GiB, {local.whole_job / GIB:.2f} GiB in all")
     expected = digests(output)
-    fresh(output)
     with (
         tempfile.TemporaryDirectory(dir=output.parent) as folder,
         s3_server(Path(folder)) as s3,
@@ -31,11 +32,14 @@ def main() -> None:
     ):
         url = s3.folder(model=options.model, data=options.calibration)
         os.sync()  # or the upload would still be going to disk during the run
+        (server,) = psutil.Process().children()
+        before = sum(server.cpu_times()[:2])
         os.environ.update(s3.environment if options.direct else proxy.environment)
         run = measure(
             [*SHARDQUANT, "quantize", f"{url}/model", f"{url}/out", "--calibration", f"{url}/data", *LIKE_FOR_LIKE]
         )
         print(f"S3: {run.seconds:.1f} s ({run.seconds / local.seconds - 1:+.1%}), {run.largest_process / GIB:.2f} GiB")
+        print(f"the server took {sum(server.cpu_times()[:2]) - before:.0f} core-seconds of the same machine")
         print("same bytes:", s3.digests(f"{url}/out") == expected)
         if not options.direct:
             size = sum(path.stat().st_size for path in options.model.glob("model.onnx*"))

@@ -105,7 +105,8 @@ class RemoteFolder(Folder):
         return f"{info['size']} {next((info[key] for key in VERSION_KEYS if info.get(key)), None)}"
 
     def read(self, name: str) -> bytes:
-        return self._call(name, lambda: self._fs.cat_file(self._full(name)))
+        options = {"max_concurrency": 1} if "s3" in self._fs.protocol else {}  # or it first asks for the size
+        return self._call(name, lambda: self._fs.cat_file(self._full(name), **options))
 
     def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
         content = np.empty(length, np.uint8)

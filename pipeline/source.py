@@ -75,7 +75,7 @@ def open_source(folder: Folder, names: Sequence[str], weights_needed: bool = Tru
         label = folder.label(name)
         if (folder.size(name) or 0) >= PROTOBUF_LIMIT:
             raise InputError(f"{label} is not an ONNX model (no graph file can reach 2 GiB). Pass the .onnx file.")
-        graphs[name] = folder.read(name)
+        graphs[name] = graph.without_weights(folder.read(name), name)
         model = graph.load(graphs[name], label)
         for tensor in [
             *graph.external_initializers(model),
@@ -83,7 +83,8 @@ def open_source(folder: Folder, names: Sequence[str], weights_needed: bool = Tru
         ]:
             ends[tensor.location] = max(ends.get(tensor.location, 0), tensor.offset + tensor.nbytes)
     for location, end in ends.items():
-        _check_data_file(folder, names[-1], location, end, weights_needed)
+        if location not in names:
+            _check_data_file(folder, names[-1], location, end, weights_needed)
     return Source(folder, graphs, ends, dict(_companions(folder)))
 
 
