@@ -39,7 +39,7 @@ def main() -> None:
                 writer.write_table(table)
         for path in (options.text, large):
             run = measure([sys.executable, "-c", READ, options.model, path], interval=0.05)
-            print(f"{path.stat().st_size / 1e6:,.0f} MB: {run.log.strip()} s, {run.largest_process / GIB:.2f} GiB")
+            print(f"{path.stat().st_size / 1e6:,.1f} MB: {run.log.strip()} s, {run.largest_process / GIB:.2f} GiB")
 
 
 if __name__ == "__main__":

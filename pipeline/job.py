@@ -2,15 +2,14 @@
 
 import random
 import time
-import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import onnx_ir as ir
 
 from pipeline import estimate, gate, units
+from pipeline.checkpoints import OUTPUT_SETTINGS, Checkpoints, settings_of
 from pipeline.costs import PROCESS_BYTES, Workload
 from pipeline.delivery import Output, described
 from pipeline.errors import GateError, JobError
@@ -28,19 +27,15 @@ from pipeline.source import GRAPH_FILE, Source, open_source
 from pipeline.stage import Crew, OvertakenError
 from pipeline.stitch import stitch
 from pipeline.storage import open_folder
-from pipeline.store import Row, Solution, WorkStore, in_batches, key_of, key_of_rows
+from pipeline.store import Solution, WorkStore
 from pipeline.venue import check_lasting, open_venue
 from pipeline.version import __version__
-from pipeline.wave import Route, solve_shards
+from pipeline.wave import solve_shards
 from shards import halving
 from shards.errors import DamagedError, InputError, RefusedError
 from shards.stitching import Origins
 from shards.tensors import Reader
 
-# Raise this with any change to where graphs are cut or to the codes that a method gives, so no old shard is reused.
-RECIPE = 1
-SOLVE_SETTINGS = ("method", "bits", "block_size", "symmetric", "head_bits", "schedule", "target", "format", "dtype")
-OUTPUT_SETTINGS = (*SOLVE_SETTINGS, "layout", "max_file_size", "accuracy_level", "validate", "max_kl")
 FRUITLESS_RESTARTS_ALLOWED = 5
 OVERFLOW = 1.01 * halving.FP16_MAX  # a masked score is the lowest fp16 value, give or take
 PRESENCE_FILE = "present"
@@ -79,58 +74,48 @@ class _Run:
     started: float
 
     def __post_init__(self) -> None:
-        self.fingerprint, self.glimpses = self.source.fingerprint(), self.source.glimpses
-        solve_key = key_of(
-            RECIPE, self.fingerprint, self._settings(SOLVE_SETTINGS), key_of_rows(self.samples.calibration)
-        )
-        reference_key = key_of(RECIPE, self.fingerprint, self.job.format, key_of_rows(self.samples.gate))
         self.naming = Naming(self.job, self.source, self.planner.is_half)
-        digests = {name: described(content).xxh128 for name, content in self.naming.companions().items()}
-        self.key = key_of(solve_key, reference_key, self._settings(OUTPUT_SETTINGS), digests)
-        self.solutions = self.store.solutions(solve_key)
-        self.calibration = self._route(solve_key, in_batches(self.samples.calibration, self.samples.stackable))
-        self.unstacked = self._route(key_of(solve_key, "unstacked"), in_batches(self.samples.calibration))
-        self.reference = self._route(reference_key, in_batches(self.samples.gate))
-        self.staging = self.store.staging(self.key) / uuid.uuid4().hex
+        self.stored = Checkpoints(self.store, self.job, self.source, self.samples, self.naming.companions())
 
     def to_the_end(self) -> Report:
-        if report := self.output.finished(self.key):
+        if report := self.output.finished(self.stored.job_key):
             self.progress.say("Nothing to do: OUTPUT already holds this job's model")
             return report
         self.output.check(self.source, self.naming)
-        self.solved_before = self.solutions.spans()
+        self.solved_before = self.stored.solutions.spans()
         with open_venue(self.job, self.progress) as venue:
             limit, most = estimate.memory_limits(self.job, venue.nodes)
             plan = self.planner.plan(self._load, limit, self.solved_before)
             estimate.check_memory(plan, most)
             self.naming.check_size(plan.output_bytes)
-            stored = sum((self.solutions.folder.listing() | self.calibration.lane.folder.listing(deep=True)).values())
-            estimate.check_disk(plan, venue.worker_count(plan), self.store.home, self.output.folder, stored)
+            estimate.check_disk(
+                plan, venue.worker_count(plan), self.store.home, self.output.folder, self.stored.stored_bytes()
+            )
             self._announce(plan)
             # A node sees the same store only if it finds a file that this run has just written.
-            self.staging.write(PRESENCE_FILE, [b"."])
+            self.stored.staging.write(PRESENCE_FILE, [b"."])
             visible = [
-                (self.source.folder, self.glimpses),
-                (self.staging, {PRESENCE_FILE: self.staging.glimpse(PRESENCE_FILE)}),
+                (self.source.folder, self.stored.glimpses),
+                (self.stored.staging, {PRESENCE_FILE: self.stored.staging.glimpse(PRESENCE_FILE)}),
             ]
             try:
                 with venue.pool(plan, visible) as pool:
                     report = self._persist(plan, Crew(pool, self.progress, most), limit)
             except Exception:
                 # A run of the same job that ends first clears the store under this one.
-                if not (report := self.output.finished(self.key)):
+                if not (report := self.output.finished(self.stored.job_key)):
                     raise
             finally:
                 with suppress(JobError):
-                    self.staging.remove_all()
-        self.store.staging(self.key).remove_all()
+                    self.stored.staging.remove_all()
+        self.stored.all_staging.remove_all()
         return report
 
     def _persist(self, plan: Plan, crew: Crew, limit: int) -> Report:
         """Attempt the job until it ends, looking at the store afresh after each setback that this can repair."""
         fruitless = 0
         while True:
-            solved = self.solutions.spans()
+            solved = self.stored.solutions.spans()
             try:
                 return self._attempt(plan, crew)
             except OutOfMemoryError as error:
@@ -144,40 +129,40 @@ class _Run:
                 limit = min(limit, PROCESS_BYTES + int(0.9 * (task.cost.memory - PROCESS_BYTES)))
             except RefusedError:
                 # Some exports declare a batch dimension, and only work when it is 1.
-                if self.calibration is self.unstacked or not self.samples.stackable:
+                if not self.stored.stop_stacking():
                     raise
-                self.calibration.lane.folder.remove_all()
-                self.calibration = self.unstacked
             except (OvertakenError, DamagedError, FileNotFoundError) as error:
-                if report := self.output.finished(self.key):
+                if report := self.output.finished(self.stored.job_key):
                     return report
-                self._check_source()
-                fruitless = 0 if self.solutions.spans() - solved else fruitless + 1
+                self.stored.check_source()
+                fruitless = 0 if self.stored.solutions.spans() - solved else fruitless + 1
                 if fruitless > FRUITLESS_RESTARTS_ALLOWED:
                     raise JobError(
                         f"Files keep vanishing from the work store or OUTPUT ({error}). Run again."
                     ) from None
                 if isinstance(error, DamagedError):
-                    self.solutions.forget(error.args[0])
+                    self.stored.solutions.forget(error.args[0])
                 self.progress.say(f"A checkpoint is gone or damaged ({error}); going on from what is stored")
                 time.sleep(random.uniform(0, fruitless))
-            plan = Planner(self.job, self.source).plan(self._load, limit, self.solutions.spans())
+            plan = Planner(self.job, self.source).plan(self._load, limit, self.stored.solutions.spans())
 
     def _attempt(self, plan: Plan, crew: Crew) -> Report:
-        solve_shards(plan, self.source, self.solutions, self.calibration, self.reference, crew)
-        self.calibration.lane.folder.remove_all()
-        solved = {part.span: self.solutions.get(part.span) for part in plan.parts if part.shard.has_results}
+        solve_shards(plan, self.source, self.stored.solutions, self.stored.calibration, self.stored.reference, crew)
+        self.stored.calibration.lane.folder.remove_all()
+        solved = {part.span: self.stored.solutions.get(part.span) for part in plan.parts if part.shard.has_results}
         peaks = {name: peak for solution in solved.values() for name, peak in solution.peaks.items()}
         narrowed, kept = halving.halve(plan.quantized[0], peaks) if self.planner.halves else (set(), [])
-        origins = Origins(Reader(self.source.folder), Reader(self.solutions))
-        files = stitch(plan, origins, solved.values(), narrowed, self.naming, self.staging, crew)
+        origins = Origins(Reader(self.source.folder), Reader(self.stored.solutions))
+        files = stitch(plan, origins, solved.values(), narrowed, self.naming, self.stored.staging, crew)
         validation = None
         if self.job.validate:
             stitched = gate.Stitched(
-                self.staging, list(files), self.naming.graphs, self.planner.float_type == ir.DataType.BFLOAT16
+                self.stored.staging, list(files), self.naming.graphs, self.planner.float_type == ir.DataType.BFLOAT16
             )
-            validation = gate.validate(self.job, plan, self.samples, self.source, self.reference.lane, stitched, crew)
-        self._check_source()
+            validation = gate.validate(
+                self.job, plan, self.samples, self.source, self.stored.reference.lane, stitched, crew
+            )
+        self.stored.check_source()
         companions = self.naming.companions(files)
         report = self._report(plan, solved, files, companions, validation)
         report.kept_in_fp32 = kept
@@ -186,16 +171,8 @@ class _Run:
         if validation and validation.failure:
             where = self.output.record_failure(report)
             raise GateError(f"Validation failed: {validation.failure}. No model was written; see {where}.", report)
-        self.output.deliver(self.staging, companions, report)
+        self.output.deliver(self.stored.staging, companions, report)
         return report
-
-    def _check_source(self) -> None:
-        with suppress(FileNotFoundError):
-            if self.source.fingerprint() == self.fingerprint:
-                return
-        for folder in (self.solutions.folder, self.calibration.lane.folder, self.reference.lane.folder):
-            folder.remove_all()
-        raise InputError(f"The model in {self.source.folder.label()} changed during the run. Run again.")
 
     @cached_property
     def _load(self) -> Workload:
@@ -234,9 +211,9 @@ class _Run:
         rows = self.samples.calibration
         return Report(
             shardquant=__version__,
-            job_key=self.key,
+            job_key=self.stored.job_key,
             status="failed" if failed else "passed" if validation else "unvalidated",
-            settings=self._settings((*OUTPUT_SETTINGS, "samples", "seq_len", "shuffle")),
+            settings=settings_of(self.job, (*OUTPUT_SETTINGS, "samples", "seq_len", "shuffle")),
             source_bytes=self.source.size,
             output_bytes=sum(file.bytes for file in files.values()),
             seconds=round(time.monotonic() - self.started, 3),
@@ -246,9 +223,3 @@ class _Run:
             float_weights=plan.float_weights,
             files={} if failed else files | {name: described(content) for name, content in companions.items()},
         )
-
-    def _route(self, key: str, batches: list[list[Row]]) -> Route:
-        return Route(self.store.lane(key, len(batches)), batches)
-
-    def _settings(self, names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: getattr(self.job, name) for name in names}

@@ -26,6 +26,9 @@ EMBEDDED_SETTINGS = DRIVER_SETTINGS | {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on 127.0.0.1
     "RAY_AUTH_MODE": "token",
+    # Nothing reads these without a dashboard, and they take time from the workers.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
 }
 
 

@@ -39,7 +39,7 @@ VERSION_KEYS = (
     "Last-Modified",
     "created",
 )
-CREDENTIAL_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
+CREDENTIAL_ERRORS = ("GatedRepoError", "NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
 
 
 @cache
@@ -197,10 +197,11 @@ def _process_token() -> int:
 
 
 class _RangeFile(io.RawIOBase):
-    """A seekable file whose every read is retried, and fetches no more than was asked for."""
+    """A seekable file whose every read is retried. It fetches ahead only as far as it has been read in order."""
 
     def __init__(self, folder: Folder, name: str, size: int) -> None:
         self._folder, self._name, self._size, self._position = folder, name, size, 0
+        self._run_start, self._start, self._fetched = 0, 0, np.zeros(0, np.uint8)
 
     def readable(self) -> bool:
         return True
@@ -213,7 +214,14 @@ class _RangeFile(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        length = max(0, min(len(buffer), self._size - self._position))
-        buffer[:length] = self._folder.read_range(self._name, self._position, length).data
-        self._position += length
-        return length
+        if self._position >= self._size:
+            return 0
+        end = self._start + len(self._fetched)
+        if not self._start <= self._position < end:
+            self._run_start = self._run_start if self._position == end else self._position
+            length = min(max(len(buffer), min(self._position - self._run_start, PART)), self._size - self._position)
+            self._start, self._fetched = self._position, self._folder.read_range(self._name, self._position, length)
+        piece = self._fetched[self._position - self._start :][: len(buffer)]
+        buffer[: len(piece)] = piece.data
+        self._position += len(piece)
+        return len(piece)

@@ -37,6 +37,16 @@ class Builder:
         self.nodes.append(helper.make_node(op_type, names, results, domain=domain, **attributes))
         return results[0] if outputs == 1 else results
 
+    def reference(self, shape, offset=0, name=None):
+        """An fp32 weight that is declared to be in the data file, and is not written."""
+        weight = TensorProto(
+            name=name or f"c{next(self._numbers)}", data_type=TensorProto.FLOAT, dims=shape, raw_data=b""
+        )
+        onnx.external_data_helper.set_external_data(weight, "weights.bin", offset, 4 * shape[0] * shape[1])
+        weight.ClearField("raw_data")
+        self.initializers.append(weight)
+        return weight.name
+
     def matrix(self, k, n):
         return self.random.normal(0, k**-0.5, (k, n))
 
@@ -100,11 +110,7 @@ def sparse_chain(folder, layers, width):
         for layer in range(layers):
             file.seek(layer * size)
             file.write(np.ones(width, np.float32).tobytes())
-            weight = TensorProto(name=f"w{layer}", data_type=TensorProto.FLOAT, dims=[width, width], raw_data=b"")
-            onnx.external_data_helper.set_external_data(weight, "weights.bin", layer * size, size)
-            weight.ClearField("raw_data")
-            b.initializers.append(weight)
-            x = b.op("MatMul", x, weight.name)
+            x = b.op("MatMul", x, b.reference((width, width), layer * size))
         file.truncate(layers * size)
     b.output(x, "y", ["rows", width])
     return b.save(folder, save_as_external_data=False)
@@ -183,3 +189,24 @@ def plain_attention(folder):
     b.output(k, "present_key", ["batch", heads, "total", 32])
     b.output(v, "present_value", ["batch", heads, "total", 32])
     return b.save(folder)
+
+
+def llama_shapes(folder, layers, hidden, inner, vocabulary=128_256):
+    """A graph with no data file, whose products have the shapes of a large Llama's. It is only good for planning."""
+    b, offsets = Builder(), [0]
+
+    def weight(k, n):
+        offsets.append(offsets[-1] + 4 * k * n)
+        return b.reference((k, n), offsets[-2])
+
+    def norm(x):
+        return b.op("SimplifiedLayerNormalization", x, np.ones(hidden))
+
+    x = b.op("Gather", weight(vocabulary, hidden), b.input("input_ids", ["batch", "length"], np.int64))
+    for _ in range(layers):
+        attended = b.op("Slice", b.op("MatMul", norm(x), weight(hidden, hidden + 2048)), [0], [hidden], [2])
+        x = b.op("Add", x, b.op("MatMul", attended, weight(hidden, hidden)))
+        gate, up = (b.op("MatMul", normed, weight(hidden, inner)) for normed in [norm(x)] * 2)
+        x = b.op("Add", x, b.op("MatMul", b.op("Mul", b.op("Sigmoid", gate), up), weight(inner, hidden)))
+    b.output(b.op("MatMul", norm(x), weight(hidden, vocabulary)), "logits", ["batch", "length", vocabulary])
+    return b.save(folder, save_as_external_data=False)

@@ -9,6 +9,7 @@ import pytest
 
 from pipeline import InputError, Job
 from pipeline.jobfile import read_settings
+from tests import graphs
 from tests.helpers import COMMAND, RTN, cli, digests, report_of, run
 
 
@@ -71,6 +72,19 @@ def test_plan_needs_no_weights_and_predicts_the_output(model, data, tmp_path, ou
     text = cli("plan", graph_only).stdout
     assert len(plan["float_weights"]) == 9
     assert all(weight["name"] in text and weight["reason"] in text for weight in plan["float_weights"])
+
+
+def test_plan_sizes_a_fleet_for_a_70b_graph(tmp_path):
+    graphs.llama_shapes(tmp_path, 80, 8192, 28672)
+    one, eight, small = (
+        json.loads(cli("plan", tmp_path, "--json", "--fleet", f"cores=16,gflops=50,{more}").stdout)
+        for more in ("memory=64GiB", "memory=64GiB,nodes=8", "memory=11GiB")
+    )
+    assert one["source_bytes"] == pytest.approx(4 * 70.55e9, rel=0.001)
+    assert len(one["shards"]) == 82 < len(small["shards"])
+    assert small["peak_memory_bytes"] <= 11 * 2**30 < one["peak_memory_bytes"]
+    assert 5 < one["seconds"] / eight["seconds"] <= 8
+    assert cli("plan", tmp_path, "--fleet", "cores=16").returncode == 2
 
 
 def test_clean_removes_the_checkpoints_and_nothing_else(model, tmp_path, out):

@@ -115,3 +115,15 @@ def test_a_presigned_link_is_read_and_not_shown(s3, url, model, out, clean_diges
     assert result.returncode == 0, result.stderr
     assert digests(out) == clean_digests
     assert link.partition("?")[2] not in result.stderr + (out / "report.json").read_text()
+
+
+def test_a_text_file_is_streamed_in_growing_requests(s3, proxy, model, tmp_path, out, clean_digests):
+    lines = (json.dumps({"input_ids": row, "note": "x" * 100_000}) for row in graphs.token_rows(96, 128))
+    (tmp_path / "d.jsonl").write_text("\n".join(lines))
+    url = s3.folder(data=tmp_path / "d.jsonl")
+    assert (
+        cli("quantize", model, out, "--calibration", f"{url}/data", *SHORT_FLAGS, env=proxy.environment).returncode == 0
+    )
+    assert digests(out) == clean_digests
+    assert proxy.faults[None] < 30
+    assert proxy.read_under(url) < 0.9 * (tmp_path / "d.jsonl").stat().st_size
