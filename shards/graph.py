@@ -1,6 +1,7 @@
 """Load a graph without its weights, and walk it."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import count
 
 import onnx
 import onnx_ir as ir
@@ -23,6 +24,7 @@ def load(content: bytes, label: str) -> ir.Model:
             raise ValueError("it holds no graph")
         if model.functions:
             passes.InlinePass()(model)
+        _rename_shared_names(model.graph)
         passes.LiftConstantsToInitializersPass(size_limit=0)(model)
         passes.LiftSubgraphInitializersToMainGraphPass()(model)
         model.graph.sort()
@@ -32,6 +34,19 @@ def load(content: bytes, label: str) -> ir.Model:
         raise InputError(f"{label} is not an ONNX model ({cause}). Pass a complete .onnx file.") from None
     model.ir_version = max(model.ir_version, OLDEST_IR_VERSION)
     return model
+
+
+def _rename_shared_names(graph: ir.Graph) -> None:
+    """Two branches may use one name, which would clash once either's constant is lifted out of it."""
+    taken: set[str] = set()
+    for scope in (graph, *graph.subgraphs()):
+        values = [*scope.inputs, *scope.initializers.values(), *(value for node in scope for value in node.outputs)]
+        own = set(map(name_of, values))
+        for value in dict.fromkeys(value for value in values if value.name and value.name in taken):
+            names = (f"{value.name}_{number}" for number in count(1))
+            value.name = next(name for name in names if name not in taken and name not in own)
+            own.add(value.name)
+        taken |= own
 
 
 def without_weights(content: bytes, file_name: str) -> bytes:

@@ -42,9 +42,6 @@ def _take_uncached_branch(graph: ir.Graph, switch: ir.Node) -> None:
         for index in range(len(node.inputs)):
             node.replace_input_with(index, None)
     nodes, results = _emptied(switch.attributes["else_branch"].as_graph())
-    outer_names = {name_of(value) for value in switch.outputs}
-    for value in (value for node in nodes for value in node.outputs if value.name in outer_names):
-        value.name = f"{value.name}.uncached"
     for old, result in zip(switch.outputs, results, strict=True):
         new = ir.Value(name=old.name, type=old.type, shape=old.shape)
         nodes.append(ir.node("Identity", [result], outputs=[new]))

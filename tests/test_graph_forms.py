@@ -63,7 +63,11 @@ def merged(folder, with_encoder=False):
     branches = {}
     for name in ("then_branch", "else_branch"):
         x = b.op("MatMul", b.op("Gather", table, ids), weight)
-        present = b.op("Unsqueeze", x, [1])
+        # Exporters number each branch's values afresh, so a name can be a constant in one and computed in the other.
+        axes = {"value": onnx.numpy_helper.from_array(np.array([1]))}
+        b.op("Constant", **axes) if name == "then_branch" else b.op("Abs", [1])
+        b.nodes[-1].output[0] = "axes"
+        present = b.op("Unsqueeze", x, "axes")
         present = b.op("Concat", past, present, axis=2) if name == "then_branch" else present
         x = b.op("Add", x, b.op("Gather", b.op("Gather", present, np.int64(0), axis=1), [0], axis=1))
         x = b.op("Add", x, b.op("ReduceMax", states, axes=[1])) if states else x
