@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from pipeline.errors import JobError
 from pipeline.source import GRAPH_FILE
 from pipeline.storage import Folder, open_folder
 from shards.errors import InputError
@@ -16,8 +17,15 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.@-]*(/[\w./-]+\.onnx)?")
 def find_graphs(url: str) -> tuple[Folder, tuple[str, ...]]:
     """One graph, an encoder and its decoder, or none for a safetensors checkpoint."""
     owner, _, rest = url.partition("/")
-    on_hub = HUB_ID.fullmatch(url) and not Path(owner).exists() and not rest.partition("/")[0].endswith(".onnx")
-    folder = open_folder(f"hf://{url}" if on_hub else url)
+    if not HUB_ID.fullmatch(url) or Path(owner).exists() or rest.partition("/")[0].endswith(".onnx"):
+        return _search(open_folder(url))
+    try:
+        return _search(open_folder(f"hf://{url}"))
+    except (InputError, JobError) as error:
+        raise InputError(f"There is no folder {url} here, so it was looked for on the Hub. {error}") from None
+
+
+def _search(folder: Folder) -> tuple[Folder, tuple[str, ...]]:
     parent, name = folder.split()
     if name.startswith("models--") and folder.size("refs/main"):  # a repository in the Hub's cache
         folder = folder / "snapshots" / folder.read("refs/main").decode().strip()
@@ -32,8 +40,7 @@ def find_graphs(url: str) -> tuple[Folder, tuple[str, ...]]:
         return folder / "onnx", graphs
     if names:
         raise InputError(f"{folder.label()} holds no .onnx file and no safetensors checkpoint. Pass a model's folder.")
-    place = f"{url}, here or on the Hub" if on_hub else folder.label()
-    raise InputError(f"There is no model at {place}. Pass an .onnx file or its folder.")
+    raise InputError(f"There is no model at {folder.label()}. Pass an .onnx file or its folder.")
 
 
 def _graphs_among(folder: Folder, names: dict[str, int]) -> tuple[str, ...]:

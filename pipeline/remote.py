@@ -39,7 +39,7 @@ VERSION_KEYS = (
     "Last-Modified",
     "created",
 )
-CREDENTIAL_ERRORS = ("GatedRepoError", "NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
+CREDENTIAL_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
 
 
 @cache
@@ -60,6 +60,7 @@ def _connect(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 class RemoteFolder(Folder):
     url: str = field(repr=False)  # as the user gave it; only to connect with
     path: str
+    reads_ahead = PARTS_IN_FLIGHT
 
     @classmethod
     def at(cls, url: str) -> "RemoteFolder":
@@ -182,13 +183,18 @@ class RemoteFolder(Folder):
                 raise
             except Exception as error:  # each store and HTTP client has its own classes
                 cause = redacted(f"{type(error).__name__}: {error}").rstrip(".")
-                if isinstance(error, PermissionError) or type(error).__name__ in CREDENTIAL_ERRORS:
+                if _is_refusal(error):
                     remedy = "Check this machine's credentials and what they allow."
                     raise InputError(f"Access to {self.label(name)} was refused ({cause}). {remedy}") from None
             if attempt + 1 < ATTEMPTS:
                 time.sleep(FIRST_PAUSE * 2**attempt * random.uniform(0.5, 1))
         message = f"{self.label(name)} failed {ATTEMPTS} times ({cause}). Run the same command again to resume."
         raise JobError(message) from OSError(cause)
+
+
+def _is_refusal(error: Exception) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
+    return isinstance(error, PermissionError) or status in (401, 403) or type(error).__name__ in CREDENTIAL_ERRORS
 
 
 @cache

@@ -83,7 +83,11 @@ def _round(weight: Weight, reader: Reader, threads: int) -> dict[str, np.ndarray
 
     stored_rows, width = weight.tensor.shape
     whole_bytes = grid.block_size * 8 // grid.bits  # rows whose zero points fill one byte
-    for_each(round_band, tiles(stored_rows, max(1, BAND_ITEMS // width // whole_bytes) * whole_bytes), threads)
+    for_each(
+        round_band,
+        tiles(stored_rows, max(1, BAND_ITEMS // width // whole_bytes) * whole_bytes),
+        threads + reader.reads_ahead,
+    )
     return packer.parts()
 
 

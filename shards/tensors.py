@@ -34,6 +34,8 @@ class Reader:
 
     def __init__(self, files: Files) -> None:
         self._files = files
+        # How many more reads than threads to keep going, so that a remote store's delay overlaps computing.
+        self.reads_ahead: int = getattr(files, "reads_ahead", 0)
         self._held: dict[str, np.ndarray] = {}
 
     def hold(self, tensors: Iterable[Stored]) -> None:
