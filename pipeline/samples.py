@@ -59,11 +59,8 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
 
     def rows_of(url: str) -> Iterator[np.ndarray]:
         rows = _cut(tokenization.documents(url), length, decoder.fixed_length or SHORTEST_ROW, url)
-        return (
-            rows
-            if job.shuffle is None
-            else _shuffled(rows, job.shuffle, (job.samples or DEFAULT_TOKENS // SHORTEST_ROW) + GATE_TOKENS)
-        )
+        most_needed = (job.samples or DEFAULT_TOKENS // SHORTEST_ROW) + GATE_TOKENS
+        return rows if job.shuffle is None else _shuffled(rows, job.shuffle, most_needed)
 
     rows = rows_of(job.calibration) if job.calibration else iter([])
     calibration: Rows = []

@@ -128,13 +128,8 @@ class ShardTask:
             for index, rows in enumerate(batches):
                 context.check()
                 results = [runner.run(row[IDS], row, [IDS, NUMBERS, *gives, *surveyed], list(grams)) for row in rows]
-                for name, values in ((name, row[name]) for row, _ in results for name in surveyed):
-                    peak = (
-                        float(np.nan_to_num(np.abs(values).max(initial=0), nan=LARGEST, posinf=LARGEST))
-                        if values.dtype.kind == "f"
-                        else None
-                    )
-                    peaks[name] = None if peak is None else max(peak, peaks.get(name) or 0)
+                for row, _ in results:
+                    peaks.update((name, _peak(row[name], peaks.get(name) or 0)) for name in surveyed)
                 if gives:
                     if written:
                         written.result()
@@ -155,9 +150,16 @@ class ShardTask:
         peaks = {}
         for run, row in zip(runs, rows, strict=True):
             for number, part in zip(row[NUMBERS], np.array_split(device.to_host(run), len(row[NUMBERS])), strict=True):
-                peaks[number + 1] = np.nan_to_num(np.abs(part), nan=np.inf).max(initial=0)
+                peaks[number + 1] = _peak(part) or 0
         weight = next(site.weights[0].name for site in self.shard.sites if site.activation == name)
         raise InputError(
             f"Calibration sample {max(peaks, key=peaks.__getitem__)} makes the input of {weight!r} ({self.label}) "
             "infinite, NaN or too large to square. Remove that sample, or check the model."
         )
+
+
+def _peak(values: np.ndarray, so_far: float = 0) -> float | None:
+    """The largest magnitude, where NaN counts as the largest of all; None if the values are not floats."""
+    if values.dtype.kind != "f":
+        return None
+    return max(so_far, float(np.nan_to_num(np.abs(values).max(initial=0), nan=LARGEST, posinf=LARGEST)))
