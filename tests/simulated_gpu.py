@@ -67,7 +67,7 @@ def install():
         cuda=SimpleNamespace(runtime=SimpleNamespace(deviceSynchronize=lambda: None)),
     )
     cuda.as_cuda_array = lambda array, sync: array.values
-    ours.LAUNCH = (2, 3)
+    ours.LAUNCH = (5, 1)  # the simulator runs blocks in turn, and its threads race on a device function's globals
 
 
 if __name__ == "__main__":

@@ -75,6 +75,7 @@ def test_no_process_outlives_an_interrupted_job(model, tmp_path, out, ending, mo
             stderr=file,
             env=os.environ | {"TEST_MARK": mark},
             process_group=0,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
         )
     wait_for(lambda: "Quantizing" in log.read_text() if moment == "work" else len(family(job)) > 1)
     started = family(job)

@@ -27,7 +27,7 @@ def peak(model, output, **settings):
 def test_rounding_and_stitching_do_not_grow_with_depth(tmp_path):
     few, many = (peak(graphs.sparse_chain(tmp_path / f"m{n}", n, 4096), tmp_path / f"o{n}", **RTN) for n in (4, 32))
     # The deeper model has 1,792 MiB more weights, and 260 MiB more output.
-    assert many < few + 50 * MIB
+    assert many < few + 110 * MIB
 
 
 def test_calibration_does_not_grow_with_depth(tmp_path, data):
@@ -39,9 +39,9 @@ def test_calibration_does_not_grow_with_depth(tmp_path, data):
 
         return graphs.token_model(tmp_path / f"m{layers}", build, hidden=1024)
 
-    few, many = (peak(body(n), tmp_path / f"o{n}", calibration=data, samples=4, validate=False) for n in (4, 40))
-    # 144 MiB more weights, and as much again in Gram matrices.
-    assert many < few + 40 * MIB
+    few, many = (peak(body(n), tmp_path / f"o{n}", calibration=data, samples=4, validate=False) for n in (4, 100))
+    # 384 MiB more weights, and as much again in Gram matrices. The allocator alone moves the peak by 60 MiB.
+    assert many < few + 110 * MIB
 
 
 def test_calibration_does_not_grow_with_samples_or_unused_outputs(tmp_path):
@@ -54,4 +54,4 @@ def test_calibration_does_not_grow_with_samples_or_unused_outputs(tmp_path):
     data = write_rows(tmp_path / "d.parquet", graphs.token_rows(512, 512))
     few, many = (peak(model, tmp_path / f"o{n}", calibration=data, samples=n, validate=False) for n in (8, 512))
     # 256 MiB of activations pass, and the wide output would take 2 GiB for one row.
-    assert many < few + 40 * MIB < 1024 * MIB
+    assert many < few + 110 * MIB < 1024 * MIB
