@@ -1,48 +1,15 @@
-"""The command line. Its options are made from the fields of `Job`."""
+"""The command line: its commands, and its exit statuses."""
 
-import json
+import pkgutil
 import signal
 import sys
 import traceback
-from collections.abc import Callable
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from importlib import import_module
+from typing import NoReturn
 
 import click
 
-import pipeline
-from pipeline.settings import OPPOSITES, Job, flag
-
-METAVARS = {
-    "column": "NAME",
-    "calibration": "DATA",
-    "validation": "DATA",
-    "work": "URL",
-    "worker_memory": "SIZE",
-    "max_file_size": "SIZE",
-    "shuffle": "SEED",
-}
-
-
-def job_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Values reach `Job` as text, so that flags and job files are checked by the same code."""
-    for name, field in reversed(Job.__pydantic_fields__.items()):  # type: ignore[attr-defined]
-        if field.is_required():
-            continue
-        declaration, shown = flag(name), field.default
-        if name in OPPOSITES:
-            declaration, shown = f"{flag(name)}/{flag(OPPOSITES[name])}", flag(name if shown else OPPOSITES[name])
-        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-        metavar = "|".join(map(str, choices)) or METAVARS.get(name, "N")
-        text = field.description + (f"  [default: {shown}]" if shown is not None else "")
-        command = click.option(declaration, name, default=None, metavar=metavar, help=text)(command)
-    return click.option("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")(command)
-
-
-def _job(config: str | None, given: dict[str, Any]) -> Job:
-    from pipeline.jobfile import read_settings
-
-    flags = {name: value for name, value in given.items() if value is not None}
-    return Job(**(read_settings(config) if config else {}) | flags)
+import pipeline.commands
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -54,68 +21,8 @@ def commands() -> None:
     """
 
 
-@commands.command()
-@click.argument("model", required=False)
-@click.argument("output", required=False)
-@job_options
-def quantize(config: str | None, **given: Any) -> None:
-    """Quantize MODEL into the folder OUTPUT, or resume doing so.
-
-    MODEL is an .onnx file, a folder that holds one, or a safetensors checkpoint. Every location may be a path or an
-    fsspec URL, such as s3://bucket/folder or hf://owner/name.
-    """
-    from pipeline.display import summary_lines
-    from pipeline.storage import open_folder
-
-    job = _job(config, given)
-    click.echo("\n".join(summary_lines(pipeline.quantize(job), open_folder(job.output).label())))
-
-
-@commands.command()
-@click.argument("model", required=False)
-@click.argument("output", required=False, metavar="")
-@job_options
-@click.option(
-    "--fleet", multiple=True, metavar="NODES", help="Such as nodes=4,cores=32,memory=128GiB. May be repeated."
-)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def plan(config: str | None, fleet: tuple[str, ...], as_json: bool, **given: Any) -> None:
-    """Show the shards, what stays in float, and the size, memory and time to expect. Reads no weights."""
-    from pipeline.display import plan_lines
-    from pipeline.preview import preview
-
-    result = preview(_job(config, given | {"output": "unused"}), fleet)
-    click.echo(json.dumps(result, indent=1) if as_json else "\n".join(plan_lines(result)))
-
-
-@commands.command()
-@click.argument("output")
-@click.option("--work", metavar="URL", help="The checkpoint store.  [default: OUTPUT.work]")
-def clean(output: str, work: str | None) -> None:
-    """Remove the checkpoints of every job in OUTPUT's work store. OUTPUT itself is not touched."""
-    from pipeline import units
-    from pipeline.store import WorkStore
-
-    store = WorkStore.of(output, work)
-    size, where = store.clear(), store.home.label()
-    click.echo(f"Removed {units.size(size)} from {where}" if size else f"There are no checkpoints in {where}")
-
-
-@commands.command()
-@click.argument("sizes", nargs=-1, type=click.Choice(["tiny", "8b", "70b"], case_sensitive=False))
-@click.option("--tokens", type=click.IntRange(min=1), default=8192, show_default=True, help="For each Gram matrix.")
-def gpu_check(sizes: tuple[str, ...], tokens: int) -> None:
-    """Check and time the GPU's maths against the CPU's, at the layer SIZES of 8b and 70b models. Needs no Ray."""
-    from pipeline import machine
-    from pipeline.gpu_check import compare_layer
-
-    gpu, agreed = machine.open_gpu(machine.cores()), True
-    for size in sizes or ("8b", "70b"):
-        for comparison in compare_layer(size, gpu, tokens):
-            click.echo(comparison)
-            agreed &= comparison.agrees
-    if not agreed:
-        raise pipeline.JobError("The GPU's results differ from the CPU's. Use --device cpu.")
+for module in pkgutil.iter_modules(pipeline.commands.__path__):
+    commands.add_command(getattr(import_module(f"pipeline.commands.{module.name}"), module.name))
 
 
 def main() -> None:

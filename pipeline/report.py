@@ -23,8 +23,19 @@ class FloatWeight(Section):
     reason: str
 
 
+class WeightResult(Section):
+    """An error is the squared error of the weight's output over its squared size, on tuning tokens, if any."""
+
+    bits: int
+    block_size: int
+    parameters: int
+    error: float | None = None
+    rounding_error: float | None = None  # what plain rounding would have left
+
+
 class ShardResult(Section):
     weights: list[str]
+    results: dict[str, WeightResult] = {}
     tokens: dict[str, int]
     rounded: dict[str, str]
     seconds: float
@@ -36,6 +47,40 @@ class Tokens(Section):
     tokens: int
 
 
+class Mix(Section):
+    """What mixed precision chose."""
+
+    mean_bits: float
+    tuning_kl: float | None = None  # with --target-kl
+
+
+class Shift(Section):
+    """One task on one worker, in seconds since the run began."""
+
+    worker: int
+    stage: str
+    task: str
+    start: float
+    end: float
+
+
+class ShardCheck(Section):
+    """A shard's relative squared error on probe inputs, as its solve predicted it and as the stitched files give it."""
+
+    shard: int
+    predicted: float
+    measured: float | None
+    passed: bool
+
+
+class Generation(Section):
+    """Greedy text after a built-in prompt. `original` is null if the float model was too large to load whole."""
+
+    prompt: str
+    original: str | None
+    quantized: str
+
+
 class Validation(Section):
     """A figure is null if it is not finite, or, for `decode_kl`, if `decode_check` says that it was not taken."""
 
@@ -44,6 +89,8 @@ class Validation(Section):
     data: Literal["held-out calibration rows", "validation data", "seeded random tokens"]
     tokens: int
     kl: float | None
+    kl_standard_error: float | None = None
+    kl_p99: float | None = None  # the tail: one token in a hundred is further off than this
     max_kl: float
     top1_agreement: float
     perplexity: float | None
@@ -52,6 +99,8 @@ class Validation(Section):
     decode_kl: float | None
     processor: str
     onnxruntime: str
+    shard_checks: list[ShardCheck] = []
+    generations: list[Generation] = []
 
 
 class Report(Section):
@@ -67,6 +116,8 @@ class Report(Section):
     validation: Validation | None
     shards: list[ShardResult]
     float_weights: list[FloatWeight]
+    mix: Mix | None = None
+    timeline: list[Shift] = []
     kept_in_fp32: list[str] = []
     fp16_overflows: dict[str, float] = {}
     files: dict[str, File]

@@ -93,6 +93,7 @@ class Job:
         "auto", description="With no cluster, auto runs a short job in this process and a long one on an embedded Ray."
     )
     work: Location | None = Field(None, description="The checkpoint store.  [default: OUTPUT.work]")
+    publish: str | None = Field(None, description="A Hub repository to publish to, once validation passes.")
 
     @model_validator(mode="wrap")
     @classmethod

@@ -1,0 +1,22 @@
+"""`shardquant gpu-check`."""
+
+import click
+
+import pipeline
+
+
+@click.command()
+@click.argument("sizes", nargs=-1, type=click.Choice(["tiny", "8b", "70b"], case_sensitive=False))
+@click.option("--tokens", type=click.IntRange(min=1), default=8192, show_default=True, help="For each Gram matrix.")
+def gpu_check(sizes: tuple[str, ...], tokens: int) -> None:
+    """Check and time the GPU's maths against the CPU's, at the layer SIZES of 8b and 70b models. Needs no Ray."""
+    from pipeline import machine
+    from pipeline.gpu_check import compare_layer
+
+    gpu, agreed = machine.open_gpu(machine.cores()), True
+    for size in sizes or ("8b", "70b"):
+        for comparison in compare_layer(size, gpu, tokens):
+            click.echo(comparison)
+            agreed &= comparison.agrees
+    if not agreed:
+        raise pipeline.JobError("The GPU's results differ from the CPU's. Use --device cpu.")

@@ -1,0 +1,41 @@
+"""Command-line options made from the fields of `Job`."""
+
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin
+
+import click
+
+from pipeline.settings import OPPOSITES, Job, flag
+
+METAVARS = {
+    "column": "NAME",
+    "calibration": "DATA",
+    "validation": "DATA",
+    "work": "URL",
+    "publish": "REPO_ID",
+    "worker_memory": "SIZE",
+    "max_file_size": "SIZE",
+    "shuffle": "SEED",
+}
+
+
+def job_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Values reach `Job` as text, so that flags and job files are checked by the same code."""
+    for name, field in reversed(Job.__pydantic_fields__.items()):  # type: ignore[attr-defined]
+        if field.is_required():
+            continue
+        declaration, shown = flag(name), field.default
+        if name in OPPOSITES:
+            declaration, shown = f"{flag(name)}/{flag(OPPOSITES[name])}", flag(name if shown else OPPOSITES[name])
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        metavar = "|".join(map(str, choices)) or METAVARS.get(name, "N")
+        text = field.description + (f"  [default: {shown}]" if shown is not None else "")
+        command = click.option(declaration, name, default=None, metavar=metavar, help=text)(command)
+    return click.option("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")(command)
+
+
+def job_from(config: str | None, given: dict[str, Any]) -> Job:
+    from pipeline.jobfile import read_settings
+
+    flags = {name: value for name, value in given.items() if value is not None}
+    return Job(**(read_settings(config) if config else {}) | flags)
