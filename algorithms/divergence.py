@@ -1,42 +1,112 @@
 """How far one model's next-token predictions are from another's."""
 
-from dataclasses import astuple, dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from algorithms.tiles import tiles
+from algorithms.tiles import for_each, tiles
 
-ROWS_AT_ONCE = 8  # keeps the temporaries in cache with a 150,000-word vocabulary
+LOGITS_AT_ONCE = 2**16  # keeps the temporaries in a core's own cache
+STRETCHES = 8  # into which a lone row is cut, to have something to take a spread of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Divergence:
-    """Sums over tokens, so that parts add."""
+    """Each token's KL, by row, and sums over tokens. Adding two puts their rows together."""
 
-    tokens: int = 0
-    kl: float = 0.0
+    rows: tuple[np.ndarray, ...] = ()
     agreements: int = 0
     reference_log_loss: float = 0.0
     log_loss: float = 0.0
 
     def __add__(self, other: "Divergence") -> "Divergence":
-        return Divergence(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Divergence(
+            self.rows + other.rows,
+            self.agreements + other.agreements,
+            self.reference_log_loss + other.reference_log_loss,
+            self.log_loss + other.log_loss,
+        )
+
+    def as_one_row(self) -> "Divergence":
+        """For a sum of the parts of one text."""
+        return replace(self, rows=(np.concatenate(self.rows),)) if self.rows else self
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.rows))
+
+    @property
+    def mean_kl(self) -> float:
+        """NaN, like every figure here, if there are no tokens or a prediction was not finite."""
+        return self._mean(sum(float(row.sum()) for row in self.rows))
+
+    @property
+    def kl_standard_error(self) -> float:
+        """Tokens of one text err together, so rows count as the independent draws (a cluster-robust estimate)."""
+        groups = np.array_split(self.rows[0], STRETCHES) if len(self.rows) == 1 else self.rows
+        mean = self.mean_kl
+        residuals = [float(group.sum()) - mean * len(group) for group in groups if len(group)]
+        if len(residuals) < 2:
+            return math.nan
+        return math.hypot(*residuals) * math.sqrt(len(residuals) / (len(residuals) - 1)) / self.tokens
+
+    @property
+    def kl_p99(self) -> float:
+        return float(np.quantile(np.concatenate(self.rows), 0.99)) if math.isfinite(self.mean_kl) else math.nan
+
+    @property
+    def top1_agreement(self) -> float:
+        return self._mean(self.agreements)
+
+    @property
+    def perplexity(self) -> float:
+        return _exp(self._mean(self.log_loss))
+
+    @property
+    def reference_perplexity(self) -> float:
+        return _exp(self._mean(self.reference_log_loss))
+
+    def _mean(self, total: float) -> float:
+        return total / self.tokens if self.tokens else math.nan
 
 
-def compare(reference: np.ndarray, logits: np.ndarray, following: np.ndarray) -> Divergence:
-    """Compare two `[tokens, vocabulary]` arrays of logits; `following` holds the token that really came next."""
-    total = Divergence()
-    for rows in tiles(len(following), ROWS_AT_ONCE):
+def compare(reference: np.ndarray, logits: np.ndarray, following: np.ndarray, threads: int = 1) -> Divergence:
+    """Compare two `[tokens, vocabulary]` arrays of one row's logits; `following` holds the token that came next."""
+    count = len(following)
+    kl, agrees, losses = np.empty(count), np.empty(count, bool), np.empty((2, count))
+
+    def work(share: slice) -> None:
+        at_once = max(1, LOGITS_AT_ONCE // reference.shape[1])
+        scratch = np.empty((3, min(at_once, count), reference.shape[1]), np.float32)
         with np.errstate(invalid="ignore"):  # a broken model's NaN must reach the sum
-            p, q = _log_softmax(reference[rows]), _log_softmax(logits[rows])
-            kl = np.where(p == -np.inf, 0, np.exp(p) * (p - q)).sum(axis=1).sum(dtype=np.float64)
-        true = (np.arange(len(p)), following[rows])
-        agreements = int((p.argmax(axis=1) == q.argmax(axis=1)).sum())
-        total += Divergence(len(p), float(kl), agreements, -float(p[true].sum()), -float(q[true].sum()))
-    return total
+            for part in tiles(share.stop, at_once, share.start):
+                p, q, weights = scratch[:, : part.stop - part.start]
+                choice, q_total = _shift(logits[part], q, weights)
+                reference_choice, p_total = _shift(reference[part], p, weights)
+                true = (np.arange(len(p)), following[part])
+                agrees[part] = choice == reference_choice
+                losses[:, part] = np.log(p_total) - p[true], np.log(q_total) - q[true]
+                kl[part] = _weighted_sum(weights, np.subtract(p, q, out=q)) / p_total + np.log(q_total / p_total)
+
+    for_each(work, tiles(count, max(1, -(-count // threads))), threads)
+    np.maximum(kl, 0, out=kl)  # rounding takes equal predictions just below zero
+    return Divergence((kl,), int(agrees.sum()), *map(float, losses.sum(axis=1)))
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = np.subtract(logits, logits.max(axis=1, keepdims=True), dtype=np.float32)
-    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return shifted
+def _shift(logits: np.ndarray, shifted: np.ndarray, exponentials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fill the last two with the logits less their largest. Returns where that is, and the softmax's denominator."""
+    top = logits.argmax(axis=1)
+    np.subtract(logits, logits[np.arange(len(top)), top][:, None], out=shifted, dtype=np.float32)
+    return top, np.exp(shifted, out=exponentials).sum(axis=1).astype(np.float64)
+
+
+def _weighted_sum(weights: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    sums = np.einsum("ij,ij->i", weights, gaps)
+    # A token that the reference rules out counts for nothing, though its gap is not finite.
+    return sums if np.isfinite(sums).all() else np.where(weights == 0, 0, weights * gaps).sum(axis=1)
+
+
+def _exp(log_loss: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.exp(log_loss))

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from itertools import islice
 
 import numpy as np
 
@@ -14,9 +16,13 @@ from pipeline.storage import Folder
 from pipeline.store import IDS, NUMBERS, Lane
 from shards import comparing, stitching
 from shards.decoder import Decoder
+from shards.errors import RefusedError
 from shards.runtime import Runner
 from shards.spec import Program
 from shards.tensors import Reader
+from shards.whole import WholeModel
+
+GENERATED_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -55,13 +61,19 @@ class CompareTask:
                         {name: value for name, value in row.items() if name not in (IDS, NUMBERS)} for row in rows
                     )
                     total += comparing.compare_heads(
-                        rows[0][IDS][0], (original, quantized), carried, self.original.decoder.output
+                        rows[0][IDS][0],
+                        (original, quantized),
+                        carried,
+                        self.original.decoder.output,
+                        context.cpu.threads,
                     )
         return total
 
 
 @dataclass(frozen=True)
 class WholeModelTask:
+    """Check one-token steps on `ids`, if given, and continue each prompt."""
+
     label: str
     cost: Cost
     folder: Folder
@@ -69,14 +81,22 @@ class WholeModelTask:
     graphs: Sequence[str]
     qdq_level: int
     decoder: Decoder
-    ids: np.ndarray
+    ids: np.ndarray | None
+    prompts: Sequence[np.ndarray]
     in_wave: bool = False
 
-    def run(self, context: Context) -> Divergence:
+    def run(self, context: Context) -> tuple[Divergence, list[list[int]]]:
         with self.folder.on_disk(self.files) as directory:
-            return comparing.decode_divergence(
-                [directory / name for name in self.graphs], self.decoder, self.ids, context.cpu, self.qdq_level
+            load = cache(
+                partial(
+                    WholeModel, [directory / name for name in self.graphs], self.decoder, context.cpu, self.qdq_level
+                )
             )
+            steps = Divergence() if self.ids is None else comparing.decode_divergence(load(), self.ids)
+            try:
+                return steps, [list(islice(load().greedy(ids), GENERATED_TOKENS)) for ids in self.prompts]
+            except RefusedError:  # the samples only illustrate; a tokenizer that does not fit is no fault of the model
+                return steps, []
 
 
 @dataclass(frozen=True)

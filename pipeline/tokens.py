@@ -49,9 +49,9 @@ class Tokenization:
         if len(content) > records.ROW_LIMIT:
             raise InputError(f"{where} is over {records.ROW_LIMIT:,} long. Split it into shorter rows.")
         if isinstance(content, str):
-            return self._encoded(content, where)
+            return self.encoded(content, where)
         if isinstance(content[0], dict):
-            return self._encoded(self._chat.render(content, where), where)
+            return self.encoded(self._chat.render(content, where), where)
         return _whole_numbers(content, where)
 
     def _real_tokens(self, ids: np.ndarray, record: Record, where: str) -> np.ndarray | slice:
@@ -83,9 +83,9 @@ class Tokenization:
             row[name] = values
         return row
 
-    def _encoded(self, text: str, where: str) -> np.ndarray:
+    def encoded(self, text: str, where: str) -> np.ndarray:
         try:
-            encoding = self._tokenizer.encode(text)
+            encoding = self.tokenizer.encode(text)
         except (TypeError, UnicodeError):
             raise InputError(
                 f"{where} has half of a surrogate pair, which is not text. Correct or remove it."
@@ -113,14 +113,14 @@ class Tokenization:
         token = self._source.config("tokenizer_config.json").get("pad_token")
         if configured is not None or not token or TOKENIZER_FILE not in self._source.companions:
             return configured
-        return self._tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
+        return self.tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
 
     @cached_property
     def _start(self) -> int | None:
         return self._source.setting("bos_token_id")
 
     @cached_property
-    def _tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer:
         label = self._source.folder.label(TOKENIZER_FILE)
         if TOKENIZER_FILE not in self._source.companions:
             raise InputError(f"The data is text, but there is no {label}. Add it, or pass token ids.")

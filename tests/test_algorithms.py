@@ -131,5 +131,5 @@ def test_divergence_of_known_distributions():
     p, q = np.log([[0.5, 0.25, 0.25], [0.1, 0.2, 0.7]]), np.log([[0.25, 0.5, 0.25], [0.1, 0.2, 0.7]])
     result = compare(p + 3, q - 40, np.array([0, 2]))
     assert (result.tokens, result.agreements) == (2, 1)
-    assert result.kl == pytest.approx(0.25 * np.log(2), abs=1e-5)
+    assert result.mean_kl == pytest.approx(0.125 * np.log(2), abs=1e-5)
     assert result.log_loss - result.reference_log_loss == pytest.approx(np.log(2), abs=1e-5)

@@ -1,0 +1,67 @@
+"""A whole model, loaded in stock ONNX Runtime as its users will load it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from algorithms.device import Device
+from shards.decoder import Decoder
+from shards.errors import InputError, RefusedError
+from shards.sessions import explained, open_session
+from shards.views import ENCODER, ENCODER_STATES
+
+Cache = dict[str, np.ndarray]
+
+
+class WholeModel:
+    def __init__(self, graphs: Sequence[Path], decoder: Decoder, device: Device, qdq_level: int) -> None:
+        """An encoder, if there is one, comes before its decoder."""
+        self.decoder = decoder
+        with explained():
+            *self._encoders, self._session = (open_session(graph, device, qdq_level=qdq_level) for graph in graphs)
+        self._inputs = [spec.name for spec in self._session.get_inputs()]
+
+    @property
+    def steps(self) -> bool:
+        """Whether it can go on from a cache."""
+        return bool(self.decoder.caches) and not self.decoder.fixed_length
+
+    def logits(self, ids: np.ndarray, start: int = 0, stop: int | None = None, past: Cache | None = None) -> np.ndarray:
+        """`[tokens, vocabulary]` for `ids[start:stop]`. `past` holds the tokens before these, and gains these."""
+        part, caches = ids[start:stop], {} if past is None else self.decoder.caches
+        with explained():
+            feeds = self.decoder.feeds(part, self._inputs, past, start) | self._encoded(ids)
+            logits, *presents = self._session.run([self.decoder.output, *caches.values()], feeds)
+        if past is not None:
+            # An encoder's cache is made once; later steps return it empty.
+            past.update((name, new) for name, new in zip(caches, presents, strict=True) if new.size or not start)
+        return by_token(logits, len(part))
+
+    def greedy(self, ids: np.ndarray) -> Iterator[int]:
+        """The likeliest token after `ids`, and after that one, for as long as the context lasts."""
+        past: Cache | None = {} if self.steps else None
+        start = 0
+        while len(ids) <= (self.decoder.context_length or len(ids)):
+            scores = self.logits(ids, start, past=past)[-1]
+            if ids.max() >= len(scores):  # a quantized table does not refuse these itself
+                raise RefusedError(
+                    f"The token id {ids.max()} is outside the model's vocabulary. Use its own tokenizer."
+                )
+            token = int(scores.argmax())
+            yield token
+            start, ids = len(ids) * self.steps, np.append(ids, token)
+
+    def _encoded(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        if not self._encoders:
+            return {}
+        (encoder,), feeds = self._encoders, self.decoder.feeds(ids)
+        states = encoder.run(None, {spec.name: feeds[ENCODER + spec.name] for spec in encoder.get_inputs()})[0]
+        return {name: feed for name, feed in feeds.items() if name.startswith("encoder_")} | {ENCODER_STATES: states}
+
+
+def by_token(logits: np.ndarray, tokens: int) -> np.ndarray:
+    rows = logits.reshape(-1, logits.shape[-1])
+    if len(rows) != tokens:
+        raise InputError("The model does not predict at every position, so it cannot be validated. Use --no-validate.")
+    return rows
