@@ -1,6 +1,7 @@
 """Quantize ONNX language models shard by shard: `quantize(Job(model=..., output=..., calibration=...))`."""
 
 import os
+from typing import TYPE_CHECKING
 
 from pipeline.errors import GateError, JobError
 from pipeline.report import Report
@@ -8,7 +9,10 @@ from pipeline.settings import Job
 from pipeline.version import __version__
 from shards.errors import InputError
 
-__all__ = ["GateError", "InputError", "Job", "JobError", "Report", "__version__", "quantize"]
+if TYPE_CHECKING:
+    from pipeline.publishing import Publication
+
+__all__ = ["GateError", "InputError", "Job", "JobError", "Report", "__version__", "publish", "quantize"]
 
 # Both are read as their libraries are imported. `shards` does the same for ONNX Runtime.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -16,11 +20,47 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 
 def quantize(job: Job, quiet: bool = False) -> Report:
-    """Run `job`, or resume it. Progress goes to standard error unless `quiet`.
+    """Run `job`, or resume it, and publish it if it asks for that. Progress goes to standard error unless `quiet`.
 
     Raises `InputError` for an unusable model, data or setting, `GateError` if the result is too far from the
-    original, and `JobError` if storage or workers keep failing.
+    original, and `JobError` if storage, workers or the Hub keep failing.
     """
-    from pipeline import job as stages  # imported late to keep `--help` quick
+    # Imported late, here and below, to keep `--help` quick.
+    from pipeline import job as stages
+    from pipeline import origin, storage
 
-    return stages.run(job, quiet)
+    if job.publish is not None:
+        from pipeline import publishing
+
+        finish = publishing.prepare(job, quiet)
+    report = stages.run(job, quiet)
+    origin.record_origin(job.model, storage.open_folder(job.output))
+    if job.publish is not None:
+        finish()
+    return report
+
+
+def publish(
+    output: str | os.PathLike[str],
+    repo_id: str,
+    *,
+    revision: str = "main",
+    public: bool = False,
+    base_model: str | None = None,
+    license: str | None = None,
+    allow_unvalidated: bool = False,
+    dry_run: bool = False,
+    quiet: bool = False,
+) -> "Publication":
+    """Make the Hub repository `repo_id` hold the model in `output` and its card, in one commit or none.
+
+    Raises `GateError` if the model failed validation, had none or has changed since, `InputError` for an unusable
+    name or token, and `JobError` if storage or the Hub keep failing.
+    """
+    from pipeline import publishing
+    from pipeline.progress import Progress
+    from pipeline.release import Release
+
+    release = Release(os.fspath(output), allow_unvalidated)
+    release.check_data()
+    return publishing.publish(release, repo_id, Progress(quiet), revision, public, dry_run, base_model, license)

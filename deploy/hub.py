@@ -1,0 +1,207 @@
+"""Make a branch of a Hub repository hold a set of files, in one commit or none."""
+
+import hashlib
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx2
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, logging
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.hf_api import ModelInfo, RepoSibling
+from huggingface_hub.utils import validate_repo_id
+
+Result = TypeVar("Result")
+ATTEMPTS = 5
+FIRST_PAUSE = 1.0
+# 409 and 412 mean that another commit came first.
+PASSING_STATUSES = (408, 409, 412, 429)
+# The Hub hides a private repository from a stranger behind any of these.
+ABSENT_STATUSES = (401, 403, 404)
+# Sent in place of the repository's .gitignore, under which the client would drop files without a word.
+IGNORE_NOTHING = "#\n"
+
+
+class HubRefusal(Exception):
+    """Trying again will not help: the name, the token or the request is wrong."""
+
+
+class HubFailure(Exception):
+    """The Hub could not be reached, or kept failing."""
+
+
+@dataclass(frozen=True)
+class LargeFile:
+    size: int
+    on_disk: Callable[[], AbstractContextManager[Path]]
+
+
+@dataclass(frozen=True)
+class Upload:
+    """`manifest` names the small file that holds the large ones' digests, so those need not be read to be compared."""
+
+    small: Mapping[str, bytes]
+    large: Mapping[str, LargeFile]
+    manifest: str
+    listed_in: Callable[[bytes], Collection[str]]  # the files of an earlier manifest
+    message: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    url: str
+    commit: str | None
+    changed: bool
+    public: bool
+
+
+def check_name(repo_id: str) -> None:
+    with suppress(HFValidationError):
+        validate_repo_id(repo_id)
+        if "/" in repo_id:
+            return
+    raise HubRefusal(
+        f"{repo_id!r} is not a Hub repository's id. Write owner/name, in letters, digits, '-', '_' or '.'."
+    )
+
+
+class Repository:
+    def __init__(self, repo_id: str, revision: str = "main") -> None:
+        check_name(repo_id)
+        token = get_token()
+        if not token:
+            raise HubRefusal("Publishing needs a Hub token with write access. Set HF_TOKEN, or run `hf auth login`.")
+        if not (token.isascii() and token.isprintable()):
+            raise HubRefusal("The Hub token holds characters that no token has. Check HF_TOKEN.")
+        self._id, self._revision, self._token, self._api = repo_id, revision, token, HfApi(token=token)
+
+    def check_token(self) -> None:
+        """Refuse a token that the Hub rejects. A Hub that is down now may be back by the time it is needed."""
+        try:
+            self._api.whoami()
+        except httpx2.HTTPError as error:
+            if _status(error) == 401 and not self._may_write():  # a token for one repository names no user
+                raise HubRefusal("The Hub rejects the token. Set a valid HF_TOKEN, or run `hf auth login`.") from None
+
+    def card_of(self, repo_id: str) -> dict[str, Any] | None:
+        """Another repository's metadata, or None if the Hub shows no such repository."""
+        info = self._persist(lambda: self._info(repo_id, None))
+        if info is None:
+            return None
+        return info.card_data.to_dict() if info.card_data else {}
+
+    def update(self, upload: Upload, public: bool) -> Outcome:
+        """Every attempt starts from what the Hub holds, so a commit whose answer was lost is not made twice."""
+        heads: list[str | None] = []
+
+        def attempt() -> Outcome:
+            head = self._head(public)
+            parent, held = (head.sha, {file.rfilename: file for file in head.siblings or ()}) if head else (None, {})
+            heads.append(parent)
+            commit = parent if _holds(held, upload) else self._commit(upload, parent, held)
+            return Outcome(
+                f"{self._api.endpoint}/{self._id}", commit, commit != heads[0], not head.private if head else public
+            )
+
+        return self._persist(attempt)
+
+    def _may_write(self) -> bool:
+        with suppress(httpx2.HTTPError):
+            self._api.auth_check(self._id, write=True)
+            return True
+        return False
+
+    def _info(self, repo_id: str, revision: str | None) -> ModelInfo | None:
+        try:
+            return self._api.model_info(repo_id, revision=revision, files_metadata=True, timeout=60)
+        except HfHubHTTPError as error:
+            if _status(error) in ABSENT_STATUSES:
+                return None
+            raise
+
+    def _head(self, public: bool) -> ModelInfo | None:
+        if head := self._info(self._id, self._revision):
+            return head
+        self._api.create_repo(self._id, private=not public, exist_ok=True)
+        if self._revision != "main":
+            self._api.create_branch(self._id, branch=self._revision, exist_ok=True)
+        return self._info(self._id, self._revision)
+
+    def _commit(self, upload: Upload, parent: str | None, held: Collection[str]) -> str:
+        earlier: Collection[str] = ()
+        if upload.manifest in held:
+            with tempfile.TemporaryDirectory(prefix="shardquant-") as cache:
+                copy = self._api.hf_hub_download(self._id, upload.manifest, revision=parent, cache_dir=cache)
+                earlier = upload.listed_in(Path(copy).read_bytes())
+        stale = sorted({*earlier} & {*held} - {*upload.small, *upload.large})
+        additions = [CommitOperationAdd(name, content) for name, content in upload.small.items()]
+        self._send(additions)
+        # One at a time, so that a model in object storage needs disk for only its largest file.
+        for name, file in upload.large.items():
+            with file.on_disk() as path:
+                additions.append(addition := CommitOperationAdd(name, path))
+                self._send([addition])
+                if addition.path_or_fileobj:  # so small that it travels inside the commit
+                    addition.path_or_fileobj = path.read_bytes()
+        return self._api.create_commit(
+            self._id,
+            [*additions, *(CommitOperationDelete(name, is_folder=False) for name in stale)],
+            commit_message=upload.message,
+            revision=self._revision,
+            parent_commit=parent,
+        ).oid
+
+    def _send(self, additions: list[CommitOperationAdd]) -> None:
+        self._api.preupload_lfs_files(self._id, additions, revision=self._revision, gitignore_content=IGNORE_NOTHING)
+
+    def _persist(self, request: Callable[[], Result]) -> Result:
+        for attempt in range(ATTEMPTS):
+            try:
+                with _quiet_client():
+                    return request()
+            except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
+                status = _status(error)
+                cause = " ".join(str(error.__cause__ if type(error) is RuntimeError and status else error).split())
+                cause = cause.replace(self._token, "***").rstrip(".")
+                if status in (401, 403):
+                    raise HubRefusal(f"The token may not write to {self._id} ({cause}). Use one that may.") from None
+                if type(error) is ValueError or (400 <= status < 500 and status not in PASSING_STATUSES):
+                    raise HubRefusal(f"The Hub refused to update {self._id} ({cause}).") from None
+            if attempt + 1 < ATTEMPTS:
+                time.sleep(FIRST_PAUSE * 2**attempt)
+        raise HubFailure(f"Publishing to {self._id} failed {ATTEMPTS} times ({cause}). Run the same command again.")
+
+
+def _status(error: BaseException | None) -> int:
+    """The HTTP status behind an error, which the client may have wrapped, or 0."""
+    if error is None:
+        return 0
+    return getattr(getattr(error, "response", None), "status_code", 0) or _status(error.__cause__)
+
+
+def _holds(held: Mapping[str, RepoSibling], upload: Upload) -> bool:
+    return all(name in held and _is_copy(held[name], content) for name, content in upload.small.items()) and all(
+        name in held and held[name].size == file.size for name, file in upload.large.items()
+    )
+
+
+def _is_copy(held: RepoSibling, content: bytes) -> bool:
+    if held.lfs:
+        return held.lfs.sha256 == hashlib.sha256(content).hexdigest()
+    blob = b"blob %d\0" % len(content) + content
+    return held.blob_id in (hashlib.sha1(blob, usedforsecurity=False).hexdigest(), hashlib.sha256(blob).hexdigest())
+
+
+@contextmanager
+def _quiet_client() -> Iterator[None]:
+    """Its warnings about retries quote signed upload URLs."""
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)

@@ -1,0 +1,28 @@
+"""Render this package's templates, in which text from users' files stays text."""
+
+import re
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+
+
+def markdown_text(value: object) -> str:
+    """One line in which nothing is a link, a tag or a table's edge."""
+    return re.sub(r"[^\w ,.%+=-]|_", lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
+
+
+def figure(value: float | None, form: str = ".3g") -> str:
+    return "not finite" if value is None else format(value, form)
+
+
+def render(template: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("deploy"),
+        autoescape=select_autoescape(),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"text": markdown_text, "literal": ascii, "figure": figure}
+    return environment.get_template(template).render(values)
