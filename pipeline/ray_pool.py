@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
+from ray.autoscaler.sdk import request_resources
 from threadpoolctl import threadpool_limits
 
 from algorithms.device import Device
@@ -25,6 +26,7 @@ from shards.errors import InputError
 
 NODE_ID = "ray.io/node-id"
 GATHERING = 20  # seconds that the first worker waits for the others, lest a slow one lead the wave
+SCALING = 600  # seconds that a job waits for the last of the nodes that it asked for
 FAILED_STARTS_ALLOWED = 3
 Visible = list[tuple[Folder, dict[str, str]]]  # files' glimpses, by folder and name
 
@@ -88,6 +90,30 @@ def live_nodes() -> dict[str, Node]:
         if node["Alive"] and (resources := node["Resources"]).get("CPU", 0) >= 1
     }  # fmt: skip
     return dict(sorted(nodes.items(), key=lambda item: (-item[1].gpus, -item[1].cores)))
+
+
+@contextmanager
+def requested_nodes(wanted: dict[str, int], say: Callable[[str], None]) -> Iterator[None]:
+    """Have the autoscaler keep so many nodes of each kind. A node's kind is a Ray resource, of which it has one."""
+
+    def missing() -> str:
+        there = ray.cluster_resources()
+        return ", ".join(f"{n:g} {kind}" for kind, count in wanted.items() if (n := count - there.get(kind, 0)) > 0)
+
+    request_resources(bundles=[{kind: 1} for kind, count in wanted.items() for _ in range(count)])
+    try:
+        if absent := missing():
+            say(f"Waiting for the autoscaler to add {absent}")
+        # The plan is cut for the nodes that are there, and the first to come are seldom those with GPUs.
+        deadline = time.monotonic() + SCALING
+        while (absent := missing()) and time.monotonic() < deadline:
+            time.sleep(0.5)
+        if absent:
+            say(f"Going on without {absent}, which can still join")
+        yield
+    finally:
+        with suppress(ray.exceptions.RayError):
+            request_resources(bundles=[])
 
 
 def await_nodes(say: Callable[[str], None]) -> list[Node]:

@@ -1,9 +1,10 @@
 """Where a job runs: on the cluster it was given, on an embedded Ray, or in this process."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from pipeline import estimate, machine, ray_session, speed
@@ -20,6 +21,15 @@ from shards.errors import GPU_REMEDY, InputError
 def on_cluster() -> bool:
     ray = sys.modules.get("ray")
     return os.environ.get("RAY_ADDRESS", "local") not in ("", "local") or bool(ray and ray.is_initialized())
+
+
+def wanted_nodes() -> dict[str, int]:
+    """What to ask the cluster's autoscaler for."""
+    text = os.environ.get("SHARDQUANT_NODES", "")
+    kinds = [re.fullmatch(r"\s*([\w./-]+)=([0-9]{1,4})\s*", part) for part in text.split(",") if part]
+    if not all(kinds):
+        raise InputError(f"SHARDQUANT_NODES cannot be {text[:60]!r}. Write it like gpu-node=2,cpu-node=4.")
+    return {kind[1]: int(kind[2]) for kind in kinds if kind}
 
 
 def check_lasting(folder: Folder) -> None:
@@ -76,7 +86,9 @@ def open_venue(job: Job, progress: Progress) -> Iterator[Venue]:
         return
     if job.executor == "process":
         raise InputError("--executor process cannot be used on a cluster. Leave it out, or unset RAY_ADDRESS.")
+    wanted = wanted_nodes()
     with ray_session.joined():
-        from pipeline.ray_pool import await_nodes
+        from pipeline.ray_pool import await_nodes, requested_nodes
 
-        yield Venue(job, await_nodes(progress.say), progress, is_cluster=True)
+        with requested_nodes(wanted, progress.say) if wanted else nullcontext():
+            yield Venue(job, await_nodes(progress.say), progress, is_cluster=True)
