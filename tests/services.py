@@ -20,7 +20,12 @@ import s3fs
 from pipeline.ray_session import EMBEDDED_SETTINGS
 from tests.helpers import ROOT, wait_for
 
-SEAWEEDFS = "seaweedfs=4.18"
+PACKAGES = {
+    "weed": "seaweedfs=4.18",
+    "etcd": "etcd=3.4",
+    "kube-apiserver": "kubernetes-server=1.34",
+    "kubectl": "kubernetes-client=1.34",
+}
 
 
 def free_ports(count):
@@ -36,17 +41,20 @@ def kill_tree(pid):
                 process.kill()
 
 
-def weed():
-    """The SeaweedFS program, installed from conda-forge on first use."""
+def program(name):
+    """Installed from conda-forge on first use. Each has its own prefix, as an install removes what it does not name."""
     import rattler
 
-    async def install():
-        records = await rattler.solve(["conda-forge"], [SEAWEEDFS], virtual_packages=rattler.VirtualPackage.detect())
-        await rattler.install(records, ROOT / ".tools", show_progress=False)
+    prefix = ROOT / ".tools" / name
 
-    if not (ROOT / ".tools/bin/weed").exists():
+    async def install():
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], [PACKAGES[name]], virtual_packages=machine)
+        await rattler.install(records, prefix, show_progress=False)
+
+    if not (prefix / "bin" / name).exists():
         asyncio.run(install())
-    return ROOT / ".tools/bin/weed"
+    return prefix / "bin" / name
 
 
 @dataclass
@@ -81,7 +89,8 @@ def s3_server(folder):
     }
     names = [f"{server}.port{kind}" for server in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    command = [weed(), "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+    command = [program("weed"), "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+    command += ["-master.telemetry=false"]
     command += ["-master.peers=none", "-master.volumeSizeLimitMB=1024", "-volume.max=100", "-s3", "-s3.port.iceberg=0"]
     command += [f"-{name}={port}" for name, port in ports.items()]
     with (folder / "log").open("w") as log:
