@@ -40,8 +40,3 @@
             matchExpressions:
               - {key: feature.node.kubernetes.io/cpu-model.vendor_id, operator: In, values: [Intel]}
               - {key: feature.node.kubernetes.io/cpu-cpuid.AVX512VNNI, operator: In, values: ["true"]}
-
-# The head publishes, and needs room for the output.
-- op: replace
-  path: /spec/rayClusterSpec/headGroupSpec/template/spec/containers/0/resources/requests/ephemeral-storage
-  value: 64Gi
