@@ -1,7 +1,8 @@
 """Quantize ONNX language models shard by shard: `quantize(Job(model=..., output=..., calibration=...))`."""
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import GateError, JobError
 from pipeline.report import Report
@@ -12,7 +13,7 @@ from shards.errors import InputError
 if TYPE_CHECKING:
     from pipeline.publishing import Publication
 
-__all__ = ["GateError", "InputError", "Job", "JobError", "Report", "__version__", "publish", "quantize"]
+__all__ = ["GateError", "InputError", "Job", "JobError", "Report", "__version__", "package", "publish", "quantize"]
 
 # Both are read as their libraries are imported. `shards` does the same for ONNX Runtime.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -64,3 +65,12 @@ def publish(
     release = Release(os.fspath(output), allow_unvalidated)
     release.check_data()
     return publishing.publish(release, repo_id, Progress(quiet), revision, public, dry_run, base_model, license)
+
+
+def package(
+    outputs: Iterable[str | os.PathLike[str]], archive: str | os.PathLike[str], *, allow_unvalidated: bool = False
+) -> dict[str, Any]:
+    """Zip the models in `outputs` into `archive`, and return the content of its ranking.json. Raises as `publish`."""
+    from pipeline import bundling
+
+    return bundling.package([os.fspath(output) for output in outputs], os.fspath(archive), allow_unvalidated)

@@ -1,7 +1,8 @@
 """The output folder: what may be written there, and in what order.
 
-There is no lock to go stale. Data files never change under one name, the graph comes last, and each run looks at the
-folder after its last write. So whichever run ends last finds a whole model, or delivers its own again.
+There is no lock to go stale. The graph comes last, and each run looks at the folder after its last write. So whichever
+run ends last finds a whole model, or delivers its own again. Data files are named after their content, which keeps an
+earlier model whole meanwhile. The Transformers.js layout fixes their names, so there the earlier graph goes first.
 """
 
 import time
@@ -12,6 +13,7 @@ import xxhash
 from pydantic import ValidationError
 
 from pipeline.naming import DATA_FILES, WEB_FOLDER, Naming, is_data, is_graph, same_config
+from pipeline.page import PAGE_FILE, is_own_page, report_page
 from pipeline.report import REPORT_FILE, File, Report
 from pipeline.source import Source
 from pipeline.stage import OvertakenError
@@ -41,10 +43,12 @@ class Output:
                 f"{label} was written by shardquant {earlier.shardquant}. Upgrade, or choose another OUTPUT."
             )
         companions = naming.companions()
-        for name in sorted(self._listing().keys() & {*naming.graphs, REPORT_FILE, *companions}):
+        for name in sorted(self._listing().keys() & {*naming.graphs, REPORT_FILE, PAGE_FILE, *companions}):
             content = self.folder.read(name)
             if is_graph(name):  # a killed delivery leaves a graph that the report does not list
                 ours = SIGNATURE.encode() in content
+            elif name == PAGE_FILE:
+                ours = is_own_page(content)
             else:
                 listed = earlier is not None and (name == REPORT_FILE or earlier.files.get(name) == described(content))
                 ours = listed or (name in companions and same_config(content, companions[name]))
@@ -87,7 +91,7 @@ class Output:
         # Only names in this folder: a report that was edited cannot have anything else removed.
         replaced = self._listing().keys() & (earlier.files if earlier else {})
         self.folder.remove((self._leftovers | replaced) - report.files.keys())
-        (self.folder / FAILED).remove([REPORT_FILE])
+        (self.folder / FAILED).remove([REPORT_FILE, *[PAGE_FILE] * _page_is_free(self.folder / FAILED)])
         (self.folder / FAILED).remove_if_empty()
         if not self.finished():
             time.sleep(1)  # another run may be between its report and its graph
@@ -95,10 +99,10 @@ class Output:
                 raise OvertakenError("another run wrote to OUTPUT at the same moment")
 
     def record_failure(self, report: Report) -> str:
-        """Write the report alone, apart from any earlier model's. Returns where it is."""
+        """Write the reports alone, apart from any earlier model's. Returns where they are."""
         folder = self.folder / FAILED if self._holds_a_model() else self.folder
         self._write_report(folder, report)
-        return folder.label(REPORT_FILE)
+        return folder.label(PAGE_FILE if _page_is_free(folder) else REPORT_FILE)
 
     def _listing(self) -> dict[str, int]:
         below = {f"{WEB_FOLDER}/{name}": size for name, size in (self.folder / WEB_FOLDER).listing().items()}
@@ -114,6 +118,15 @@ class Output:
 
     def _write_report(self, folder: Folder, report: Report) -> None:
         folder.write(REPORT_FILE, [report.model_dump_json(indent=1).encode(), b"\n"])
+        if _page_is_free(folder):
+            folder.write(PAGE_FILE, [report_page(report)])
+
+
+def _page_is_free(folder: Folder) -> bool:
+    """False if a user's own page has that name."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return is_own_page(folder.read(PAGE_FILE))
+    return True
 
 
 def _real(folder: Folder) -> str:

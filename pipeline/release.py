@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from pipeline.delivery import described
 from pipeline.errors import GateError
 from pipeline.naming import is_data, is_graph
+from pipeline.page import PAGE_FILE, report_page
 from pipeline.report import REPORT_FILE, Report
 from pipeline.scrubbing import parts_of, scrubbed_config, scrubbed_graph
 from pipeline.storage import Folder, LocalFolder, open_folder
@@ -39,7 +40,7 @@ class Release:
         if self.small != self.originals:  # so that a download agrees with its own report
             self.report.files |= {name: described(content) for name, content in self.small.items()}
             stored = f"{self.report.model_dump_json(indent=1)}\n".encode()
-        self.small[REPORT_FILE] = stored
+        self.small |= {REPORT_FILE: stored, PAGE_FILE: report_page(self.report)}
 
     def check_data(self) -> None:
         for name in self.data:

@@ -21,6 +21,7 @@ from tests.helpers import RTN, cli, logits, report_of, run, session
 from tests.hub import Refusal, hub_server
 
 REPO = "owner/model"
+REPORTS = ("report.json", "report.html")
 
 
 @pytest.fixture
@@ -86,7 +87,7 @@ def test_one_private_commit_holds_the_model_and_a_second_run_commits_nothing(hub
     result = cli("publish", copy, REPO, "--base-model", "maker/base", "--license", "Apache-2.0")
     assert result.returncode == 0, result.stderr
     assert hub.repos[REPO].private
-    assert hub.files(REPO).keys() == {".gitattributes", "README.md", "report.json", *report_of(copy)["files"]}
+    assert hub.files(REPO).keys() == {".gitattributes", "README.md", *REPORTS, *report_of(copy)["files"]}
     assert metadata(hub).items() >= {"base_model": "maker/base", "license": "apache-2.0"}.items()
     assert f"{report_of(copy)['validation']['kl']:.3g}" in hub.files(REPO)["README.md"].decode()
     assert np.array_equal(logits(download(hub, tmp_path / "fresh"), [5, 6, 7]), logits(copy, [5, 6, 7]))
