@@ -1,10 +1,11 @@
 """Make a branch of a Hub repository hold a set of files, in one commit or none."""
 
 import hashlib
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, logging
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.hf_api import ModelInfo, RepoSibling
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 Result = TypeVar("Result")
 ATTEMPTS = 5
@@ -198,10 +199,11 @@ def _is_copy(held: RepoSibling, content: bytes) -> bool:
 
 @contextmanager
 def _quiet_client() -> Iterator[None]:
-    """Its warnings about retries quote signed upload URLs."""
+    """Its warnings about retries quote signed upload URLs, and its bars would litter a log."""
     level = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        yield
+        with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+            yield
     finally:
         logging.set_verbosity(level)

@@ -8,7 +8,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 
 def markdown_text(value: object) -> str:
     """One line in which nothing is a link, a tag or a table's edge."""
-    return re.sub(r"[^\w ,.%+=-]|_", lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
+    return re.sub(
+        r"[^\w ,./%+=-]|\b_|_\b|(?<=www)\.", lambda match: f"&#{ord(match[0])};", " ".join(str(value).split())
+    )
 
 
 def figure(value: float | None, form: str = ".3g") -> str:

@@ -55,7 +55,7 @@ def _origin_of(model: str) -> Origin:
     origin = well_formed(_front_matter(parent if name == "onnx" else folder))
     if not graphs:
         origin.pop("base_model", None)  # an export's card names the model itself; a checkpoint's, its ancestor
-    if on_hub := re.match(f"hf://({REPO_ID})", folder.label()):
+    if on_hub := re.match(f"hf://(?!(?:buckets|datasets|spaces)/)({REPO_ID})", folder.label()):
         origin["base_model"] = on_hub[1]
     elif cached := re.search(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]", folder.label()):
         origin["base_model"] = f"{cached[1]}/{cached[2]}"

@@ -71,13 +71,15 @@ def publish(
             return publication
         large = {name: hub.LargeFile(size, partial(release.on_disk, name)) for name, size in release.data.items()}
         upload = hub.Upload(small, large, REPORT_FILE, _listed_in, _commit_message(release.report))
-        progress.say(f"Publishing {len(publication.files)} files, {units.size(sum(publication.files.values()))}")
+        progress.say(
+            f"Updating {repo_id}: {len(publication.files)} files, {units.size(sum(publication.files.values()))}"
+        )
         outcome = repository.update(upload, public)
     where = f"{redacted(outcome.url)} ({'public' if outcome.public else 'private'}, {revision})"
     progress.say(f"Published to {where}" if outcome.changed else f"Nothing to publish: {where} holds this model")
     if outcome.changed and (unknown := [key for key in ("base_model", "license") if key not in origin]):
         flags = " and ".join(f"--{key.replace('_', '-')}" for key in unknown)
-        progress.say(f"The card lacks what `shardquant publish` takes as {flags}")
+        progress.say(f"The card is incomplete: `shardquant publish` can fill it in with {flags}")
     return replace(publication, url=outcome.url, commit=outcome.commit, changed=outcome.changed)
 
 

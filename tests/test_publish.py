@@ -15,10 +15,12 @@ from huggingface_hub import constants
 
 import deploy.hub
 from pipeline import GateError, InputError, JobError, publish
+from pipeline.origin import record_origin, recorded_origin
 from pipeline.storage import LocalFolder
 from tests import graphs
 from tests.helpers import RTN, cli, logits, report_of, run, session
 from tests.hub import Refusal, hub_server
+from tests.services import free_ports
 
 REPO = "owner/model"
 REPORTS = ("report.json", "report.html")
@@ -197,6 +199,24 @@ def test_a_configs_name_is_the_base_model_only_if_the_hub_knows_it(hub, model, t
     assert [metadata(hub).get(key) for key in ("base_model", "license")] == (
         ["maker/base", "mit"] if exists else [None, None]
     )
+
+
+@pytest.mark.parametrize("cached", [False, True], ids=["by id", "in the cache"])
+def test_a_source_on_the_hub_is_the_base_model_until_another_replaces_it(hub, model, out, cached):
+    hub.add("maker/base", {"model.onnx": b"graph", "README.md": b"---\nlicense: mit\nbase_model: a/b\n---\n"})
+    record_origin(
+        huggingface_hub.HfApi().snapshot_download("maker/base") if cached else "hf://maker/base", LocalFolder(out)
+    )
+    assert recorded_origin(LocalFolder(out)) == {"base_model": "maker/base", "license": "mit"}
+    record_origin(str(model), LocalFolder(out))
+    assert not list(out.iterdir())
+
+
+def test_a_hub_that_is_down_costs_no_work(hub, model, out, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(JobError, match="Run the same command again"):
+        patch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{free_ports(1)[0]}")
+        run(model, out, method="rtn", publish=REPO)
+    assert publish(out, REPO).changed
 
 
 def test_text_in_a_report_stays_text_in_the_card(hub, copy, monkeypatch):
