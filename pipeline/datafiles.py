@@ -6,14 +6,14 @@ import gzip
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
 from fsspec.utils import glob_translate
 
-from pipeline.records import READERS, Columns, Record
+from pipeline.records import READERS, Columns, Reader, Records
 from pipeline.storage import Folder, open_folder, redacted
 from shards.errors import InputError
 
@@ -28,28 +28,32 @@ LITTER = re.compile(r"(^|/)([._]|cache-[^/]*\.arrow$|(dataset_\w+|state)\.json$|
 UNREADABLE = (pa.ArrowException, OSError, EOFError, csv.Error, lzma.LZMAError, zlib.error)
 
 
-def read_records(url: str, columns: Columns) -> Iterator[tuple[str, Record]]:
+def read_records(url: str, columns: Columns) -> Records:
     """Each record, with where it is."""
-    folder, names = _files(url)
+    folder, names = find_files(url, READERS)
     for name in names:
-        label, (kind, compression) = folder.label(name), _suffixes(name)
-        try:
-            with folder.open(name) as stored:
-                file = DECOMPRESSORS[compression](stored) if compression else stored
-                yield from READERS[kind](file, label, columns)
-        except UnicodeDecodeError:
-            raise InputError(f"{label} is not UTF-8 text. Save it again as UTF-8.") from None
-        except UNREADABLE as error:
-            cause = " ".join(str(error).split())[:200]
-            raise InputError(f"{label} cannot be read as {kind[1:]} ({cause}). Copy or save it again.") from None
+        yield from read_file(folder, name, columns, READERS)
 
 
-def _files(url: str) -> tuple[Folder, list[str]]:
+def read_file(folder: Folder, name: str, columns: Columns, readers: Mapping[str, Reader]) -> Records:
+    label, (kind, compression) = folder.label(name), suffixes(name)
+    try:
+        with folder.open(name) as stored:
+            file = DECOMPRESSORS[compression](stored) if compression else stored
+            yield from readers[kind](file, label, columns)
+    except UnicodeDecodeError:
+        raise InputError(f"{label} is not UTF-8 text. Save it again as UTF-8.") from None
+    except UNREADABLE as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{label} cannot be read as {kind[1:]} ({cause}). Copy or save it again.") from None
+
+
+def find_files(url: str, formats: Collection[str]) -> tuple[Folder, list[str]]:
     folder = open_folder(url)
     parent, name = folder.split()
     if parent.size(name) is not None:
-        if _suffixes(name)[0] not in READERS:
-            raise InputError(f"{folder.label()} is not a kind of data that can be read. Use {', '.join(READERS)}.")
+        if suffixes(name)[0] not in formats:
+            raise InputError(f"{folder.label()} is not a kind of data that can be read. Use {', '.join(formats)}.")
         return parent, [name]
     names, pattern = folder.listing(deep=True), ""
     while not names and re.search(r"[*?[]", folder.label()):
@@ -58,10 +62,10 @@ def _files(url: str) -> tuple[Folder, list[str]]:
     if pattern:
         matches = re.compile(glob_translate(pattern)).match
         names = {name: size for name, size in folder.listing(deep="/" in pattern).items() if matches(name)}
-    usable = [name for name in names if _suffixes(name)[0] in READERS and not LITTER.search(name)]
+    usable = [name for name in names if suffixes(name)[0] in formats and not LITTER.search(name)]
     if not usable:
-        raise InputError(f"There is no data at {redacted(url)}. Pass a {', '.join(READERS)} file, folder or glob.")
-    kinds = sorted({_suffixes(name)[0] for name in usable})
+        raise InputError(f"There is no data at {redacted(url)}. Pass a {', '.join(formats)} file, folder or glob.")
+    kinds = sorted({suffixes(name)[0] for name in usable})
     if len(kinds) > 1 and not pattern:
         raise InputError(
             f"{folder.label()} holds {' and '.join(kinds)} files. Choose with a glob, such as *{kinds[0]}."
@@ -70,7 +74,7 @@ def _files(url: str) -> tuple[Folder, list[str]]:
     return folder, sorted(usable, key=lambda name: (not re.search(r"(^|/)train\b", name), name))
 
 
-def _suffixes(name: str) -> tuple[str, str]:
+def suffixes(name: str) -> tuple[str, str]:
     """The format's, and the compression's if there is one."""
     path = PurePosixPath(redacted(name).lower())  # a signed link has a query after its name
     return (path.with_suffix("").suffix, path.suffix) if path.suffix in DECOMPRESSORS else (path.suffix, "")

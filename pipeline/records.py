@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ ROW_LIMIT = 16 * 2**20  # characters or ids
 DOCUMENT_LIMIT = 256 * 2**20  # characters in one JSON document, which cannot be streamed
 ROWS_AT_ONCE = 64
 TITLE_LINES = 20
+SEPARATORS = (",", ";", "\t", "|")
 NO_SEPARATOR = "\x1f"
 Record = dict[str, Any]
 Records = Iterator[tuple[str, Record]]
@@ -34,25 +35,31 @@ class Columns:
 
     @property
     def wanted(self) -> tuple[str, ...]:
-        return (_plain(self.named),) if self.named else tuple(dict.fromkeys((_plain(self.token_input), *USUAL_COLUMNS)))
+        return (plain(self.named),) if self.named else tuple(dict.fromkeys((plain(self.token_input), *USUAL_COLUMNS)))
 
     def choose(self, names: Iterable[str], where: str) -> dict[str, str]:
         """The name of the content's column and those of any that hold a mask or another input."""
         names = list(names)
-        content = next((name for name in self.wanted if name in map(_plain, names)), None)
+        content = next((name for name in self.wanted if name in map(plain, names)), None)
         if content is None:
             shown = [name[:40] for name in names[:20]]
             raise InputError(f"{where} has no {' or '.join(self.wanted)} column, only {shown}. Name one with --column.")
+        return self.among(names, {CONTENT: content, MASK: MASK} | {name: name for name in self.other_inputs}, where)
+
+    @staticmethod
+    def among(names: list[str], roles: dict[str, str], where: str) -> dict[str, str]:
+        """Each role's column as `names` spells it, if it is there."""
         chosen = {}
-        for role, plain in (
-            {CONTENT: content, MASK: MASK} | {name: _plain(name) for name in self.other_inputs}
-        ).items():
-            found = [name for name in names if _plain(name) == plain]
+        for role, column in roles.items():
+            found = [name for name in names if plain(name) == plain(column)]
             if len(found) > 1:
                 raise InputError(f"{where} has the columns {found}, which differ only in spelling. Keep one.")
             if found:
                 chosen[role] = found[0]
         return chosen
+
+
+Reader = Callable[[BinaryIO, str, Columns], Records]
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -63,7 +70,7 @@ def parse_json(text: str, where: str) -> Any:
         raise InputError(f"{where} is not valid JSON ({cause}). Correct it.") from None
 
 
-def _plain(column: str) -> str:
+def plain(column: str) -> str:
     return column.strip().lower()
 
 
@@ -92,7 +99,7 @@ def _arrow(file: BinaryIO, label: str, columns: Columns) -> Records:
         yield from _from_batches(batches, columns.choose(reader.schema.names, label), label)
 
 
-def _lines(file: BinaryIO, label: str, limit: int) -> Iterator[str]:
+def text_lines(file: BinaryIO, label: str, limit: int) -> Iterator[str]:
     text = io.TextIOWrapper(file, encoding="utf-8-sig")
     while line := text.readline(limit):
         if len(line) == limit:
@@ -114,12 +121,12 @@ def _from_lines(lines: Iterable[str], label: str, columns: Columns) -> Records:
 
 
 def _json_lines(file: BinaryIO, label: str, columns: Columns) -> Records:
-    return _from_lines(_lines(file, label, ROW_LIMIT), label, columns)
+    return _from_lines(text_lines(file, label, ROW_LIMIT), label, columns)
 
 
 def _json(file: BinaryIO, label: str, columns: Columns) -> Records:
     """A list of rows, an object that holds one such list, or JSON Lines, which is often given this suffix."""
-    lines = _lines(file, label, DOCUMENT_LIMIT)
+    lines = text_lines(file, label, DOCUMENT_LIMIT)
     opening = list(islice(filter(str.strip, lines), 2))
     if len(opening) != 1 and all(line.startswith("{") and line.rstrip().endswith("}") for line in opening):
         yield from _from_lines(chain(opening, lines), label, columns)
@@ -129,7 +136,7 @@ def _json(file: BinaryIO, label: str, columns: Columns) -> Records:
         if text.tell() + text.write(line) > DOCUMENT_LIMIT:
             raise InputError(f"{label} is one JSON document of over {DOCUMENT_LIMIT:,} characters. Use JSON Lines.")
     rows = parse_json(text.getvalue(), label)
-    if isinstance(rows, dict) and not set(map(_plain, rows)) & set(columns.wanted):
+    if isinstance(rows, dict) and not set(map(plain, rows)) & set(columns.wanted):
         lists = [value for value in rows.values() if isinstance(value, list)]
         rows = lists[0] if len(lists) == 1 else rows
     for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
@@ -138,7 +145,7 @@ def _json(file: BinaryIO, label: str, columns: Columns) -> Records:
 
 def _table(file: BinaryIO, label: str, columns: Columns) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
-    lines = _lines(file, label, ROW_LIMIT)
+    lines = text_lines(file, label, ROW_LIMIT)
     opening = list(islice(lines, TITLE_LINES))
     title_lines, separator, header = _find_header(opening, columns)
     places = {role: header.index(name) for role, name in columns.choose(header, label).items()}
@@ -152,7 +159,7 @@ def _table(file: BinaryIO, label: str, columns: Columns) -> Records:
             for role, place in places.items()
             if place < len(fields) and fields[place].strip()
         }
-        is_list = _plain(header[places[CONTENT]]) in (_plain(columns.token_input), "input_ids", "messages")
+        is_list = plain(header[places[CONTENT]]) in (plain(columns.token_input), "input_ids", "messages")
         if CONTENT in cells:
             yield where, {role: parse_json(cell, where) if is_list else cell for role, cell in cells.items()}
 
@@ -160,20 +167,20 @@ def _table(file: BinaryIO, label: str, columns: Columns) -> Records:
 def _find_header(opening: list[str], columns: Columns) -> tuple[int, str, list[str]]:
     """The first line that names a wanted column, under the separator that makes it do so."""
     for index, line in enumerate(opening):
-        for separator in (NO_SEPARATOR, ",", ";", "\t", "|"):
+        for separator in (NO_SEPARATOR, *SEPARATORS):
             with suppress(csv.Error):
                 header = next(csv.reader([line], delimiter=separator))
-                if set(map(_plain, header)) & set(columns.wanted):
+                if set(map(plain, header)) & set(columns.wanted):
                     return index, separator, header
     return 0, ",", next(filter(None, csv.reader(opening)), [])
 
 
 def _text(file: BinaryIO, label: str, columns: Columns) -> Records:
-    lines = enumerate(_lines(file, label, ROW_LIMIT), 1)
+    lines = enumerate(text_lines(file, label, ROW_LIMIT), 1)
     return ((f"{label}, line {number},", {CONTENT: line.strip()}) for number, line in lines)
 
 
-READERS = {
+READERS: dict[str, Reader] = {
     ".parquet": _parquet,
     ".arrow": _arrow,
     ".arrows": _arrow,

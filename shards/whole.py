@@ -21,6 +21,7 @@ class WholeModel:
         with explained():
             *self._encoders, self._session = (open_session(graph, device, qdq_level=qdq_level) for graph in graphs)
         self._inputs = [spec.name for spec in self._session.get_inputs()]
+        self._encoding: dict[str, np.ndarray] = {}
 
     @property
     def steps(self) -> bool:
@@ -31,7 +32,7 @@ class WholeModel:
         """`[tokens, vocabulary]` for `ids[start:stop]`. `past` holds the tokens before these, and gains these."""
         part, caches = ids[start:stop], {} if past is None else self.decoder.caches
         with explained():
-            feeds = self.decoder.feeds(part, self._inputs, past, start) | self._encoded(ids)
+            feeds = self.decoder.feeds(part, self._inputs, past, start) | self._encoded(ids, start)
             logits, *presents = self._session.run([self.decoder.output, *caches.values()], feeds)
         if past is not None:
             # An encoder's cache is made once; later steps return it empty.
@@ -52,12 +53,14 @@ class WholeModel:
             yield token
             start, ids = len(ids) * self.steps, np.append(ids, token)
 
-    def _encoded(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        if not self._encoders:
-            return {}
-        (encoder,), feeds = self._encoders, self.decoder.feeds(ids)
-        states = encoder.run(None, {spec.name: feeds[ENCODER + spec.name] for spec in encoder.get_inputs()})[0]
-        return {name: feed for name, feed in feeds.items() if name.startswith("encoder_")} | {ENCODER_STATES: states}
+    def _encoded(self, ids: np.ndarray, start: int) -> dict[str, np.ndarray]:
+        """An encoder reads the whole row, once; steps that follow use its result."""
+        if self._encoders and not start:
+            (encoder,), feeds = self._encoders, self.decoder.feeds(ids)
+            states = encoder.run(None, {spec.name: feeds[ENCODER + spec.name] for spec in encoder.get_inputs()})[0]
+            self._encoding = {name: feed for name, feed in feeds.items() if name.startswith("encoder_")}
+            self._encoding[ENCODER_STATES] = states
+        return self._encoding
 
 
 def by_token(logits: np.ndarray, tokens: int) -> np.ndarray:

@@ -1,0 +1,80 @@
+"""What `evaluate` does with one model. Each trial runs in a process of its own, and yields as it goes."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from algorithms.divergence import Divergence, compare
+from shards.choosing import Prompt, log_likelihoods
+from shards.comparing import decode_divergence
+from shards.decoder import token_ids
+from shards.whole import Cache, WholeModel
+
+PROMPT_TOKENS = 128
+DECODE_TOKENS = 32
+TIMED_PROMPTS = 3
+Loader = Callable[[], WholeModel]
+
+
+@dataclass(frozen=True)
+class Profile:
+    vocabulary: int
+    peak_memory: int
+    prompt_speed: float
+    decode_speed: float | None  # None without a cache
+    steps: Divergence
+
+
+def profile(load: Loader, row: np.ndarray) -> Iterator[Profile]:
+    """Speeds are medians, in tokens a second. `row` is repeated or cut to the length that is needed."""
+    model = load()
+    decoder = model.decoder
+    ids = np.resize(row, decoder.fixed_length or PROMPT_TOKENS + DECODE_TOKENS)[: decoder.context_length]
+    prompt = decoder.fixed_length or len(ids) * PROMPT_TOKENS // (PROMPT_TOKENS + DECODE_TOKENS)
+
+    def seconds(start: int, stop: int, past: Cache) -> float:
+        started = time.perf_counter()
+        model.logits(ids, start, stop, past)
+        return time.perf_counter() - started
+
+    past = Cache()
+    vocabulary = model.logits(ids, 0, prompt, past).shape[1]  # also warms the runtime up
+    prompt_speed = prompt / statistics.median(seconds(0, prompt, {}) for _ in range(TIMED_PROMPTS))
+    steps = [seconds(at, at + 1, past) for at in range(prompt, len(ids)) if model.steps]
+    decode_speed = 1 / statistics.median(steps) if steps else None
+    yield Profile(vocabulary, _peak_memory(), prompt_speed, decode_speed, decode_divergence(model, ids))
+
+
+def save_logits(load: Loader, rows: Sequence[np.ndarray], folder: Path) -> Iterator[None]:
+    model = load()
+    for index, ids in enumerate(rows):
+        np.save(folder / f"{index}.npy", model.logits(ids))
+        yield None
+
+
+def compare_logits(load: Loader, rows: Sequence[np.ndarray], folder: Path, threads: int) -> Iterator[Divergence]:
+    """Against what `save_logits` left in `folder`."""
+    model = load()
+    for index, ids in enumerate(rows):
+        yield compare(np.load(folder / f"{index}.npy"), model.logits(ids), token_ids(ids)[1:], threads)
+
+
+def answer(load: Loader, subjects: Sequence[Sequence[Prompt]]) -> Iterator[int | None]:
+    """The likeliest choice of each question, or None if the predictions are not numbers."""
+    for scores in log_likelihoods(load(), subjects):
+        yield None if np.isnan(scores).any() else int(np.argmax(scores))
+
+
+def _peak_memory() -> int:
+    """Linux and Windows record a process's peak; elsewhere this is its size now."""
+    with suppress(OSError, IndexError):
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    memory = psutil.Process().memory_info()
+    return int(getattr(memory, "peak_wset", memory.rss))
