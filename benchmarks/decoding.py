@@ -39,7 +39,7 @@ def main() -> None:
 
         labels, speeds = {str(path): label for label, path in builds.items()}, defaultdict(list)
         for _ in range(options.runs):
-            result = evaluate(options.model, list(labels)[1:], options.calibration, samples=1, seq_len=160, quiet=True)
+            result = evaluate(options.model, list(labels)[1:], options.calibration, samples=1, quiet=True)
             for score in (result.original, *result.ranking):
                 speeds[labels[score.model]].append(score.decode_tokens_per_second or 0)
 

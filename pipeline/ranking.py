@@ -88,7 +88,7 @@ def table_lines(evaluation: Evaluation) -> Iterator[str]:
         yield from _aligned([["subject", "questions", *map(_place, scores)], *_subject_rows(scores)])
     if evaluation.shortened_prompts:
         yield f"{evaluation.shortened_prompts} prompts lost their opening to fit the context; try fewer --shots."
-    data = f"{evaluation.tokens:,} tokens in {evaluation.rows} rows; " * bool(evaluation.tokens)
+    data = f"{evaluation.tokens:,} tokens; " * bool(evaluation.tokens)
     yield f"\n{data}ONNX Runtime {evaluation.onnxruntime}; {evaluation.threads} threads of {evaluation.processor}"
 
 
