@@ -13,7 +13,7 @@ class Device:
 
     name = "cpu"
     xp: Any = np
-    column_tile = 1024
+    column_tile = tiles.COLUMNS
 
     def __init__(self, threads: int = 1) -> None:
         self.threads = threads
@@ -29,6 +29,11 @@ class Device:
 
     def to_host(self, array: Any) -> np.ndarray:
         return array
+
+    def joined(self, runs: Sequence[Any], width: int) -> np.ndarray:
+        """Several runs' values of one activation, as `[tokens, width]`."""
+        runs = [run.reshape(-1, width) for run in runs]
+        return runs[0] if len(runs) == 1 else self.xp.concatenate(runs)
 
     def synchronize(self) -> None:
         """Wait for queued work."""

@@ -5,43 +5,51 @@ rows j and later of `E`, so rounding from the last row to the first needs `L` it
 are therefore stored by rising importance.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from algorithms.cholesky import factor_in_place
 from algorithms.device import CPU, Device
-from algorithms.fitting import RANGE_SEARCH, Fitter
+from algorithms.equalize import channel_gains, weight_energy
+from algorithms.fitting import Fitter, range_search
 from algorithms.gram import Gram
 from algorithms.grid import Grid, Quantized
-from algorithms.tiles import tiles
+from algorithms.tiles import column_tiles, tiles
 
+EXPONENTS = (0.25, 0.5)  # of the activation's size and the weights', in equalization
 # A few huge channels dominate the mean diagonal, so the textbook's uniform damping drowns all the others.
 OWN_DAMPING = 0.1
-MEDIAN_DAMPING = 0.01
+MEDIAN_DAMPING = 0.2
 SCARCITY_DAMPING = 0.5  # for each channel per token: few tokens show correlations that are only chance
 DAMPING_STEPS = (1, 10, 100)
 ROW_TILE = 512
 
 
+def gains(gram: Gram, weights: Sequence[np.ndarray], grid: Grid, device: Device = CPU) -> np.ndarray:
+    return channel_gains(gram.energy, weight_energy(weights), *EXPONENTS)
+
+
 class Solver:
     """Everything that a site's weights share: the order of channels and the factor of their Gram matrix."""
 
-    def __init__(self, gram: Gram, gains: np.ndarray, grid: Grid, device: Device = CPU) -> None:
+    def __init__(self, gram: Gram, gains: np.ndarray, block_size: int, device: Device = CPU) -> None:
         """`gram` is from before equalization by `gains`. It must not be all zero."""
-        xp, size = device.xp, grid.block_size
-        self._grid, self._device, self._fitter = grid, device, Fitter(grid, RANGE_SEARCH, device)
-        self._gains = grid.padded(gains[:, None])
-        energy = grid.padded((gram.energy / gains**2)[:, None]).ravel()
+        xp, size, padding = device.xp, block_size, (0, -len(gains) % block_size)
+        self._size, self._device = size, device
+        energy = np.pad(gram.energy / gains**2, padding)
         self._block_order, self._order = _group_aware_order(energy, size)
+        self._gains = xp.asarray(np.pad(gains, padding, constant_values=1)[self._order, None])
         L = self._damped_factor(gram, gains, energy[self._order])
 
         corners = np.tril(device.to_host(xp.stack([L[block, block] for block in tiles(len(L), size)])))
         pivots = corners.diagonal(axis1=1, axis2=2)
         self._importance = xp.asarray(np.ascontiguousarray((pivots / pivots.max(axis=1, keepdims=True)) ** 2))
         self._within_block = xp.asarray(corners / pivots[:, None, :])
-        inverses = xp.asarray(np.linalg.inv(corners))
+        self._inverses = inverses = xp.asarray(np.linalg.inv(corners))
 
         def divide_by_corners(rows: slice) -> None:
-            count = grid.blocks(rows.stop)
+            count = -(-rows.stop // size)
             band = L[rows, : count * size].reshape(-1, count, size).transpose(1, 0, 2) @ inverses[:count]
             L[rows, : count * size] = band.transpose(1, 0, 2).reshape(-1, count * size)
 
@@ -62,7 +70,7 @@ class Solver:
 
         for step in DAMPING_STEPS:
             device.for_each(gather, tiles(len(L), ROW_TILE))
-            xp.fill_diagonal(L, xp.asarray(energy + step * damping))
+            xp.fill_diagonal(L, L.diagonal() + xp.asarray(step * damping))
             try:
                 factor_in_place(L, device)
             except np.linalg.LinAlgError:
@@ -70,38 +78,53 @@ class Solver:
             return L
         raise np.linalg.LinAlgError("the Gram matrix is not positive definite, even with raised damping")
 
-    def quantize(self, W: np.ndarray) -> Quantized:
-        """Round `gains * W`. Both `W` and the result are on the host."""
-        grid, device, xp, n = self._grid, self._device, self._device.xp, W.shape[1]
-        blocks = len(self._block_order)
-        codes = np.empty((len(self._order), n), np.uint8)
-        scales = np.empty((blocks, n), np.float32)
-        zeros = np.empty((blocks, n), np.uint8)
-        order, gains = xp.asarray(self._order), xp.asarray(self._gains[self._order])
+    def quantize(self, W: np.ndarray, grid: Grid, pull: np.ndarray | None = None) -> Quantized:
+        """Round `gains * W`. Arguments and result are on the host.
+
+        With `pull`, which is `Xᵀ D`, the output aims at `X W + D`, and so makes up for an error that it inherits.
+        """
+        device, xp, n = self._device, self._device.xp, W.shape[1]
+        result, order = Quantized.empty(grid, *W.shape), xp.asarray(self._order)
+        codes = result.codes.reshape(-1, n)
 
         def solve(columns: slice) -> None:
             ordered = xp.asarray(grid.padded(W[:, columns]))[order]
-            ordered *= gains
-            tile = self._solve_ordered(ordered)
+            ordered *= self._gains
+            updated = ordered.copy()
+            if pull is not None:
+                updated += self._shift_by(xp.asarray(grid.padded(pull[:, columns]))[order] / self._gains)
+            tile = self._solve_ordered(ordered, updated, grid)
             codes[self._order, columns] = device.to_host(tile.codes).reshape(len(codes), -1)
-            scales[self._block_order, columns] = device.to_host(tile.scales)
-            zeros[self._block_order, columns] = device.to_host(tile.zeros)
+            result.scales[self._block_order, columns] = device.to_host(tile.scales)
+            result.zeros[self._block_order, columns] = device.to_host(tile.zeros)
 
-        even_width = -(-n // -(-n // device.column_tile))
-        device.for_each(solve, tiles(n, even_width))
-        return Quantized(codes.reshape(blocks, grid.block_size, n), scales, zeros)
+        device.for_each(solve, column_tiles(n, device.column_tile))
+        return result
 
-    def _solve_ordered(self, errors: np.ndarray) -> Quantized:
-        """Solve weights that are already in order; each row turns into its own error as it is rounded."""
+    def _shift_by(self, pull: np.ndarray) -> np.ndarray:
+        """How far `pull` moves each block at its turn. The feedback does the rest of `H⁻¹ pull`."""
+        size = self._size
+        for b in range(1, len(self._block_order)):
+            run = (b & -b) * size
+            done, waiting = slice(b * size - run, b * size), slice(b * size, b * size + run)
+            pull[waiting] -= self._across_blocks[waiting, done] @ pull[done]
+        by_block = self._inverses @ pull.reshape(-1, size, pull.shape[1])
+        return (self._inverses.transpose(0, 2, 1) @ by_block).reshape(pull.shape)
+
+    def _solve_ordered(self, errors: np.ndarray, updated: np.ndarray, grid: Grid) -> Quantized:
+        """The weights come in order, as `errors`, where each row turns into its own error as it is rounded."""
         xp, round_with_feedback = self._device.xp, self._device.kernels.round_with_feedback
-        size, blocks, n = self._grid.block_size, len(self._block_order), errors.shape[1]
-        top = np.float32(self._grid.top)
-        updated, target = errors.copy(), xp.empty(n, np.float32)
+        size, blocks, n = self._size, len(self._block_order), errors.shape[1]
+        top, fitter, target = (
+            np.float32(grid.top),
+            Fitter(grid, range_search(grid), self._device),
+            xp.empty(n, np.float32),
+        )
         codes = xp.empty((blocks, size, n), np.uint8)
-        scales, zeros = xp.empty((blocks, n), np.float32), xp.empty((blocks, n), np.uint8)
+        scales, zeros = xp.empty((blocks, n), np.float32), xp.empty((blocks, n), np.float32)
         for b in reversed(range(blocks)):
             rows, one = slice(b * size, (b + 1) * size), slice(b, b + 1)
-            scales[one], zeros[one] = self._fitter.fit(updated[rows].reshape(1, size, n), self._importance[one])
+            scales[one], zeros[one] = fitter.fit(updated[rows].reshape(1, size, n), self._importance[one])
             round_with_feedback(
                 updated[rows], self._within_block[b], scales[b], zeros[b], top, codes[b], errors[rows], target
             )

@@ -14,6 +14,7 @@ class Grid:
     symmetric: bool
     scale_type: np.dtype
     positive: bool = False  # whether a symmetric grid must do without negative scales
+    float_zeros: bool = False  # whether zero points may lie between codes
 
     @property
     def top(self) -> int:
@@ -34,4 +35,23 @@ class Quantized:
 
     codes: np.ndarray  # uint8 [blocks, block_size, N]
     scales: np.ndarray  # fp32 [blocks, N], each exactly representable in the grid's scale type
-    zeros: np.ndarray  # uint8 [blocks, N]
+    zeros: np.ndarray  # fp32 [blocks, N], whole numbers unless the grid has float zero points
+
+    @classmethod
+    def empty(cls, grid: Grid, k: int, n: int) -> "Quantized":
+        shape = (grid.blocks(k), n)
+        codes = np.empty((shape[0], grid.block_size, n), np.uint8)
+        return cls(codes, np.empty(shape, np.float32), np.empty(shape, np.float32))
+
+    def __getitem__(self, columns: slice) -> "Quantized":
+        return Quantized(self.codes[..., columns], self.scales[:, columns], self.zeros[:, columns])
+
+    def __setitem__(self, columns: slice, piece: "Quantized") -> None:
+        self.codes[..., columns], self.scales[:, columns] = piece.codes, piece.scales
+        self.zeros[:, columns] = piece.zeros
+
+    def values(self, k: int) -> np.ndarray:
+        """The `[K, N]` matrix that the codes stand for."""
+        values = self.codes - self.zeros[:, None]
+        values *= self.scales[:, None]
+        return values.reshape(-1, values.shape[2])[:k]

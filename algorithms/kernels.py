@@ -15,7 +15,9 @@ ZERO = np.float32(0)
 HALF = np.float32(0.5)
 ONE = np.float32(1)
 NEGLIGIBLE = np.float32(1e-30)
-SEARCH_SCRATCH_ROWS = 7
+SEARCH_SCRATCH_ROWS = 8
+# What a range search minimises: squared error, the same with large weights counting for more, or absolute error.
+SQUARED, BY_MAGNITUDE, ABSOLUTE = range(3)
 
 
 @kernel
@@ -23,22 +25,29 @@ def search_ranges(
     W: np.ndarray,
     importance: np.ndarray,
     factors: np.ndarray,
+    shifts: np.ndarray,
+    loss: int,
     top: np.float32,
     symmetric: bool,
     positive: bool,
+    float_zeros: bool,
     scales: np.ndarray,
     zeros: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    """For each block and column, keep the multiple of the min-max scale with the least weighted squared error."""
+    """For each block and column, keep the grid with the least weighted `loss`.
+
+    A candidate is a multiple of the min-max scale, and a zero point that is shifted from the one that centres it.
+    """
     blocks, block_size, n = W.shape
     low, high, span, inverse = scratch[0], scratch[1], scratch[2], scratch[3]
-    zero, error, least = scratch[4], scratch[5], scratch[6]
+    zero, error, least, typical = scratch[4], scratch[5], scratch[6], scratch[7]
     middle = (top + ONE) * HALF
     for b in range(blocks):
         for j in columns(n):
             low[j] = ZERO
             high[j] = ZERO
+            typical[j] = ZERO
         for k in range(block_size):
             for j in columns(n):
                 low[j] = min(low[j], W[b, k, j])
@@ -50,25 +59,29 @@ def search_ranges(
             if symmetric and positive:
                 step = max(high[j] / (middle - ONE), -low[j] / middle)
             span[j] = step if abs(step) > NEGLIGIBLE else ONE
+        for k in range(block_size if loss == BY_MAGNITUDE else 0):
+            for j in columns(n):
+                typical[j] += abs(W[b, k, j] / span[j]) / np.float32(block_size)
         for f in range(len(factors)):
-            factor = factors[f]
+            factor, shift = factors[f], shifts[f]
             for j in columns(n):
                 inverse[j] = ONE / (span[j] * factor)
             for j in columns(n):
-                centred = nearest((top - (low[j] + high[j]) * inverse[j]) * HALF)
-                zero[j] = middle if symmetric else min(max(centred, ZERO), top)
+                centred = (top - (low[j] + high[j]) * inverse[j]) * HALF + shift
+                zero[j] = middle if symmetric else min(max(centred if float_zeros else nearest(centred), ZERO), top)
                 error[j] = ZERO
             for k in range(block_size if len(factors) > 1 else 0):
-                weight = importance[b, k] * factor * factor
+                weight = importance[b, k] * factor
                 for j in columns(n):
-                    exact = W[b, k, j] * inverse[j] + zero[j]
-                    miss = exact - min(max(nearest(exact), ZERO), top)
-                    error[j] += weight * miss * miss
+                    steps = W[b, k, j] * inverse[j]
+                    miss = abs(steps + zero[j] - min(max(nearest(steps + zero[j]), ZERO), top))
+                    emphasis = typical[j] + abs(steps) * factor if loss == BY_MAGNITUDE else ONE
+                    error[j] += weight * miss * (ONE if loss == ABSOLUTE else emphasis * miss * factor)
             for j in columns(n):
                 if f == 0 or error[j] < least[j]:
                     least[j] = error[j]
                     scales[b, j] = span[j] * factor
-                    zeros[b, j] = np.int32(zero[j])
+                    zeros[b, j] = zero[j]
 
 
 @kernel
@@ -77,7 +90,8 @@ def round_blocks(W: np.ndarray, scales: np.ndarray, zeros: np.ndarray, top: np.f
     for b in range(blocks):
         for k in range(block_size):
             for j in range(n):
-                code = nearest(W[b, k, j] / scales[b, j]) + np.float32(zeros[b, j])
+                whole = nearest(zeros[b, j])  # kept out of the rounding, so that it cannot move a tie
+                code = nearest(W[b, k, j] / scales[b, j] + (zeros[b, j] - whole)) + whole
                 codes[b, k, j] = np.int32(min(max(code, ZERO), top))
 
 
@@ -105,8 +119,8 @@ def round_with_feedback(
             for j in columns(n):
                 target[j] += share * updated[i, j]
         for j in columns(n):
-            zero = np.float32(zeros[j])
-            code = min(max(nearest(target[j] / scales[j]) + zero, ZERO), top)
+            zero = zeros[j]
+            code = min(max(nearest(target[j] / scales[j] + zero), ZERO), top)
             codes[k, j] = np.int32(code)
             target[j] = (code - zero) * scales[j]
         for j in columns(n):

@@ -1,4 +1,4 @@
-"""Integer codes to bytes."""
+"""Integer codes to bytes, and back."""
 
 import numpy as np
 
@@ -15,3 +15,9 @@ def pack_columns(codes: np.ndarray, bits: int) -> np.ndarray:
     words = np.zeros((len(codes) // per_word, n), np.uint32)
     kernels.pack_words(codes.reshape(-1, per_word, n), bits, words)
     return np.ascontiguousarray(words.T, dtype="<u4").view(np.uint8)[:, : -(-count * bits // 8)]
+
+
+def unpack_rows(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
+    """The first `count` codes in each row of bytes."""
+    codes = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8(2**bits - 1)
+    return codes.reshape(len(packed), -1)[:, :count]

@@ -7,6 +7,8 @@ on one thread, and the work is divided here, by shape alone: the result is the s
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+COLUMNS = 1024
+
 
 def tiles(stop: int, size: int, start: int = 0) -> list[slice]:
     return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
@@ -19,3 +21,13 @@ def for_each(work: Callable[[slice], None], parts: Sequence[slice], threads: int
         return
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(work, parts))
+
+
+def column_tiles(count: int, widest: int = COLUMNS) -> list[slice]:
+    """The fewest tiles that are no wider than `widest`, of even widths."""
+    return tiles(count, -(-count // -(-count // widest)))
+
+
+def sample_of(count: int, most: int) -> slice:
+    """At most `most` of `count` items, evenly spaced. The step is odd, to meet both kinds of interleaved columns."""
+    return slice(0, count, -(-count // most) | 1)

@@ -6,7 +6,6 @@ from algorithms import gptq, rtn
 from algorithms.cholesky import factor_in_place
 from algorithms.device import Device
 from algorithms.divergence import compare
-from algorithms.equalize import channel_gains
 from algorithms.gram import Gram
 from algorithms.grid import Grid
 
@@ -33,7 +32,7 @@ def slow_gptq(X, W, grid):
     energy = np.diag(H).copy()
     blocks = sorted(np.arange(len(H)).reshape(-1, size), key=lambda block: -energy[block].max())
     order = np.concatenate([block[np.argsort(-energy[block])] for block in blocks])
-    H = (H + np.diag(max(0.1, 0.5 * len(H) / len(X)) * energy + 0.01 * np.median(energy)))[np.ix_(order, order)]
+    H = (H + np.diag(max(0.1, 0.5 * len(H) / len(X)) * energy + 0.2 * np.median(energy)))[np.ix_(order, order)]
     U = np.linalg.cholesky(np.linalg.inv(H)).T
     W, Q = W[order].astype(np.float64), np.zeros(W.shape)
     for j in range(len(W)):
@@ -58,7 +57,7 @@ def slow_gptq(X, W, grid):
 def test_the_fast_solver_agrees_with_a_plain_one(k, block, symmetric):
     X, gram, W = problem(k, k, 60)
     grid = Grid(4, block, symmetric, FP32)
-    fast = values(gptq.Solver(gram, np.ones(k, np.float32), grid).quantize(W), k)
+    fast = values(gptq.Solver(gram, np.ones(k, np.float32), block).quantize(W, grid), k)
     slow = slow_gptq(X, W, grid)
     # A near tie can go either way in fp32, and then the rest of that column differs.
     assert np.isclose(fast, slow, atol=1e-3).all(axis=0).mean() > 0.85
@@ -71,8 +70,8 @@ def test_gptq_beats_rounding_for_any_shape_and_grid(seed):
     k, n = int(random.integers(20, 300)), int(random.integers(8, 70))
     grid = Grid(int(random.choice([4, 8])), int(random.choice([16, 32, 128])), bool(seed % 2), FP32)
     X, gram, W = problem(seed, k, n)
-    gains = channel_gains(gram.energy, [W])
-    solved = values(gptq.Solver(gram, gains, grid).quantize(W), k) / gains[:, None]
+    gains = gptq.gains(gram, [W], grid)
+    solved = values(gptq.Solver(gram, gains, grid.block_size).quantize(W, grid), k) / gains[:, None]
     assert np.linalg.norm(X @ (solved - W)) < 0.7 * np.linalg.norm(X @ (values(rtn.quantize(W, grid), k) - W))
 
 
@@ -98,7 +97,7 @@ def test_results_do_not_depend_on_the_thread_count():
             gram = Gram(1400, Device(threads))
             gram.add(X)
             results.append(
-                gptq.Solver(gram, np.ones(1400, np.float32), Grid(4, 32, False, FP32), Device(threads)).quantize(W)
+                gptq.Solver(gram, np.ones(1400, np.float32), 32, Device(threads)).quantize(W, Grid(4, 32, False, FP32))
             )
     assert np.array_equal(results[0].codes, results[1].codes)
     assert np.array_equal(results[0].scales, results[1].scales)
@@ -119,11 +118,11 @@ def test_gram_and_factor_match_numpy(k):
 def test_damping_is_raised_when_the_factor_fails():
     H = np.full((32, 32), 1, np.float32) - 1.5 * np.eye(32, k=-1, dtype=np.float32)
     with pytest.raises(np.linalg.LinAlgError):
-        np.linalg.cholesky(np.tril(H) + np.tril(H, -1).T + 0.11 * np.eye(32))
+        np.linalg.cholesky(np.tril(H) + np.tril(H, -1).T + 0.3 * np.eye(32))
     W = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
     gram = Gram(32)
     gram.H[:], gram.tokens = H, 1000
-    solved = gptq.Solver(gram, np.ones(32, np.float32), Grid(8, 32, False, FP32)).quantize(W)
+    solved = gptq.Solver(gram, np.ones(32, np.float32), 32).quantize(W, Grid(8, 32, False, FP32))
     np.testing.assert_allclose(values(solved, 32), W, atol=0.1)
 
 
