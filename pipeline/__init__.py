@@ -11,13 +11,33 @@ from pipeline.version import __version__
 from shards.errors import InputError
 
 if TYPE_CHECKING:
+    from pipeline.evaluation import evaluate
     from pipeline.publishing import Publication
 
-__all__ = ["GateError", "InputError", "Job", "JobError", "Report", "__version__", "package", "publish", "quantize"]
+__all__ = [
+    "GateError",
+    "InputError",
+    "Job",
+    "JobError",
+    "Report",
+    "__version__",
+    "evaluate",
+    "package",
+    "publish",
+    "quantize",
+]
 
 # Both are read as their libraries are imported. `shards` does the same for ONNX Runtime.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+
+def __getattr__(name: str) -> Any:
+    if name != "evaluate":
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    from pipeline.evaluation import evaluate
+
+    return evaluate
 
 
 def quantize(job: Job, quiet: bool = False) -> Report:

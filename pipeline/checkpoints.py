@@ -1,9 +1,11 @@
 """Which parts of the work store belong to a job."""
 
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from algorithms.methods import METHODS
 from pipeline.delivery import described
 from pipeline.samples import Samples
 from pipeline.settings import Job
@@ -12,14 +14,22 @@ from pipeline.store import Row, WorkStore, in_batches, key_of, key_of_rows
 from pipeline.wave import Route
 from shards.errors import InputError
 
-# Raise this with any change to where graphs are cut or to the codes that a method gives, so no old shard is reused.
-RECIPE = 1
+# Raise this with any change to where graphs are cut, so that no old shard or activation is reused.
+CUTS = 1
 SOLVE_SETTINGS = ("method", "bits", "block_size", "symmetric", "head_bits", "schedule", "target", "format", "dtype")
 OUTPUT_SETTINGS = (*SOLVE_SETTINGS, "layout", "max_file_size", "accuracy_level", "validate", "max_kl")
+# These enter a key only when they are set, so that a new setting leaves every stored key as it is.
+RARE_SOLVE_SETTINGS = ("zero_points", "override")
+RARE_OUTPUT_SETTINGS = ("budget_bits", "target_kl")
 
 
 def settings_of(job: Job, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(job, name) for name in names}
+
+
+def rare_settings_of(job: Job, names: tuple[str, ...]) -> dict[str, Any]:
+    fields = Job.__pydantic_fields__  # type: ignore[attr-defined]
+    return {name: value for name, value in settings_of(job, names).items() if value != fields[name].default}
 
 
 class Checkpoints:
@@ -28,18 +38,31 @@ class Checkpoints:
     ) -> None:
         self._store, self._source, self._samples = store, source, samples
         self._fingerprint, self.glimpses = source.fingerprint(), source.glimpses
-        self._solve_key = key_of(
-            RECIPE, self._fingerprint, settings_of(job, SOLVE_SETTINGS), key_of_rows(samples.calibration)
+        solving = settings_of(job, SOLVE_SETTINGS) | rare_settings_of(job, RARE_SOLVE_SETTINGS)
+        if job.mixed:  # the candidates are the same for every budget and schedule
+            solving |= {"widths": job.widths, "schedule": "parallel"}
+        if samples.held:
+            solving["tuning"] = len(samples.held)
+        recipe = CUTS - 1 + METHODS[job.method].recipe
+        self._first_key = key_of(recipe, self._fingerprint, solving, key_of_rows(samples.calibration))
+        reference_key, tuning_key = (
+            key_of(CUTS, self._fingerprint, job.format, key_of_rows(rows)) for rows in (samples.gate, samples.tuning)
         )
-        reference_key = key_of(RECIPE, self._fingerprint, job.format, key_of_rows(samples.gate))
         digests = {name: described(content).xxh128 for name, content in companions.items()}
-        self.job_key = key_of(self._solve_key, reference_key, settings_of(job, OUTPUT_SETTINGS), digests)
-        self.solutions = store.solutions(self._solve_key)
+        output = settings_of(job, OUTPUT_SETTINGS) | rare_settings_of(job, RARE_OUTPUT_SETTINGS)
+        self.job_key = key_of(self._first_key, reference_key, output, digests)
         self._stacked = samples.stackable
-        self.calibration = self._calibration_route()
+        self.turn_to(None)
         self.reference = self._route(reference_key, in_batches(samples.gate))
+        self.tuning = self._route(tuning_key, in_batches(samples.tuning if job.target_kl else []))
         self.all_staging = store.staging(self.job_key)
         self.staging = self.all_staging / uuid.uuid4().hex
+
+    def turn_to(self, widths: Mapping[str, int] | None) -> None:
+        """Use the checkpoints of the job's first solve or, with `widths`, those of solving again at just these."""
+        self._solve_key = key_of(self._first_key, widths) if widths else self._first_key
+        self.solutions = self._store.solutions(self._solve_key)
+        self.calibration = self._calibration_route()
 
     def stored_bytes(self) -> int:
         return sum((self.solutions.folder.listing() | self.calibration.lane.folder.listing(deep=True)).values())
@@ -56,12 +79,18 @@ class Checkpoints:
         with suppress(FileNotFoundError):
             if self._source.fingerprint() == self._fingerprint:
                 return
-        for folder in (self.solutions.folder, self.calibration.lane.folder, self.reference.lane.folder):
+        for folder in (
+            self.solutions.folder,
+            *(route.lane.folder for route in (self.calibration, self.reference, self.tuning)),
+        ):
             folder.remove_all()
         raise InputError(f"The model in {self._source.folder.label()} changed during the run. Run again.")
 
     def _calibration_route(self) -> Route:
-        return self._route(key_of(self._solve_key, self._stacked), in_batches(self._samples.calibration, self._stacked))
+        rows, held = self._samples.calibration, self._samples.held
+        fitted = in_batches(rows, self._stacked, set(range(len(rows))) - set(held))
+        tuning = in_batches(rows, self._stacked, held)[:1]
+        return self._route(key_of(self._solve_key, self._stacked), fitted + tuning, len(fitted))
 
-    def _route(self, key: str, batches: list[list[Row]]) -> Route:
-        return Route(self._store.lane(key, len(batches)), batches)
+    def _route(self, key: str, batches: list[list[Row]], fitted: int = 0) -> Route:
+        return Route(self._store.lane(key, len(batches)), batches, fitted)

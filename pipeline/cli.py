@@ -41,9 +41,9 @@ def main() -> None:
     except pipeline.JobError as error:
         _fail(1, str(error))
     except OSError as error:
-        _fail(1, f"{error}. Finished work is kept; run the same command again to resume.")
+        _fail(1, f"{error}. Run the same command again; `quantize` keeps its finished work.")
     except (click.Abort, KeyboardInterrupt):
-        _fail(1, "Interrupted. Finished work is kept; run the same command again to resume.")
+        _fail(1, "Interrupted. Run the same command again; `quantize` keeps its finished work.")
     except Exception as error:
         _fail(1, f"{type(error).__name__}: {error}", details=traceback.format_exc())
 

@@ -1,15 +1,18 @@
 """Estimate memory and time from shapes alone. The constants were fitted to runs of `benchmarks/estimates.py`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from algorithms.methods import METHODS
 from pipeline.fleet import Cost
 from pipeline.store import BATCH_TOKENS
 from shards import layout
-from shards.spec import Shard
+from shards.spec import Shard, Step
 
 PROCESS_BYTES = 270 * 2**20  # Python and the libraries
 BAND_BYTES = 24 * 2**20
 GPTQ_SECONDS_PER_WEIGHT = 10e-9
+SEARCH_SECONDS_PER_WEIGHT = 6e-9
 RTN_SECONDS_PER_WEIGHT = 2e-9
 SECONDS_PER_BYTE = 0.5e-9  # to read or write
 SECONDS_PER_REMOTE_BYTE = 2e-9  # assumed, for object storage
@@ -32,17 +35,25 @@ class Workload:
 
 def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> Cost:
     """For a task that runs `tokens_run` through the shard, and may solve it."""
-    held = _held_bytes(shard) if tokens_run else 0
     sites, plain = (shard.sites, shard.plain) if solves else ((), ())
+    held = _held_bytes(shard) if tokens_run or sites else 0
     grams = sum(4 * site.k**2 for site in sites)
     running = _running_bytes(shard, load) if tokens_run else 0
-    solving = [4 * site.k**2 + max(8 * w.k * min(w.n, 2048) + 2 * w.k * w.n for w in site.weights) for site in sites]
-    rounding = [layout.size(weight) + min(BAND_BYTES, 3 * weight.tensor.nbytes) for weight in plain]
+    solving = [
+        4 * site.k**2
+        + max(8 * w.k * min(w.n, 2048) + w.k * w.n for w in site.weights)
+        + sum(w.k * w.n for w in site.variants)
+        for site in sites
+    ]
+    rounding = [sum(map(layout.size, weight.variants)) + min(BAND_BYTES, 3 * weight.tensor.nbytes) for weight in plain]
 
     flops: float = tokens_run * _forward_flops(shard, load)
-    flops += sum(site.k**2 * (load.calibration_tokens + site.k / 3 + sum(w.n for w in site.weights)) for site in sites)
-    loops = GPTQ_SECONDS_PER_WEIGHT * sum(w.k * w.n for site in sites for w in site.weights)
-    loops += RTN_SECONDS_PER_WEIGHT * sum(w.k * w.n for w in plain)
+    flops += sum(site.k**2 * (load.calibration_tokens + site.k / 3 + sum(w.n for w in site.variants)) for site in sites)
+    loops = GPTQ_SECONDS_PER_WEIGHT * sum(w.k * w.n for site in sites for w in site.variants)
+    searches = shard.method != "rtn" and not METHODS[shard.method].calibrated
+    loops += (SEARCH_SECONDS_PER_WEIGHT if searches else RTN_SECONDS_PER_WEIGHT) * sum(
+        w.k * w.n * len(w.variants) for w in plain
+    )
     loops += SECONDS_PER_ACTIVATION * tokens_run * sum(n for _, n in shard.products)
     moved = held + 2 * tokens_run * carried_bytes(shard)
     memory = PROCESS_BYTES + held + grams + running + max([0, *solving, *rounding])
@@ -61,6 +72,32 @@ def handover_costs(shard: Shard, tokens_run: int, load: Workload) -> tuple[Cost,
 
 def solve_cost(shard: Shard, load: Workload) -> Cost:
     return shard_cost(shard, 0, True, replace(load, calibration_tokens=0))
+
+
+def step_costs(step: Shard, load: Workload, shares: int) -> tuple[Cost, Cost, Cost]:
+    """Of one task that measures a share of the rows, one that solves, and one that advances a share."""
+    tokens = load.calibration_tokens // shares
+    advance, solve = shard_cost(step, tokens, False, load), solve_cost(step, load)
+    corrected = sum(w.k * w.n for site in step.sites if not site.is_head for w in site.weights)
+    squares = sum(site.k**2 for site in step.sites)
+    memory = shard_cost(step, tokens, True, load).memory + 4 * corrected
+    flops, seconds = tokens * (squares + 4 * corrected), SECONDS_PER_BYTE * (2 * squares + 4 * corrected)
+    measure = replace(advance, memory=memory, flops=advance.flops + flops, seconds=2 * advance.seconds + seconds)
+    return measure, replace(solve, memory=memory, seconds=shares * seconds), replace(advance, memory=memory)
+
+
+def sequential_cost(shard: Shard, steps: Sequence[Step], load: Workload) -> Cost:
+    """All of a shard's steps on one worker. It also has to hold the whole shard, if the gate's rows go through it."""
+    tasks = [cost for step in steps for cost in step_costs(step.shard, load, 1)]
+    memory = max(cost.memory for cost in [*tasks, shard_cost(shard, load.gate_tokens, False, load)])
+    flops, loops = sum(cost.flops for cost in tasks), sum(cost.core_seconds for cost in tasks)
+    return Cost(memory, flops, loops, sum(cost.seconds for cost in tasks), suits_gpu=True)
+
+
+def probe_cost(shard: Shard) -> Cost:
+    """The runtime turns one weight at a time back into fp32."""
+    sizes = [weight.k * weight.n for weight in shard.weights]
+    return Cost(PROCESS_BYTES + 5 * max(sizes), core_seconds=RTN_SECONDS_PER_WEIGHT * sum(sizes))
 
 
 def quantized_run_cost(shard: Shard, load: Workload) -> Cost:

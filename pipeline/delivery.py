@@ -18,6 +18,7 @@ from pipeline.report import REPORT_FILE, File, Report
 from pipeline.source import Source
 from pipeline.stage import OvertakenError
 from pipeline.storage import PARTIALS, Folder, LocalFolder
+from pipeline.version import __version__
 from shards.errors import InputError
 from shards.rewriting import SIGNATURE
 
@@ -72,6 +73,17 @@ class Output:
 
         with suppress(FileNotFoundError):
             return report if all(is_whole(name, file) for name, file in report.files.items()) else None
+        return None
+
+    def failure(self, job_key: str) -> tuple[Report, str] | None:
+        """That job's report, and where it is, if its model was too poor. Building it again would change nothing."""
+        for folder in (self.folder, self.folder / FAILED):
+            report = Output(folder)._report()
+            gate = (
+                report.validation if report and (report.job_key, report.shardquant) == (job_key, __version__) else None
+            )
+            if report and gate and (gate.kl or 0) > gate.max_kl and all(check.passed for check in gate.shard_checks):
+                return report, folder.label(REPORT_FILE)
         return None
 
     def deliver(self, staging: Folder, companions: dict[str, bytes], report: Report) -> None:

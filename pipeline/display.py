@@ -11,15 +11,15 @@ from pipeline.units import duration, size
 def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"{'shard':>5}  {'weights':>10}  {'memory':>10}  first weight"
     for index, shard in enumerate(plan["shards"]):
-        names = [*map(_printable, shard["weights"])] or ["(none)"]
+        names = [*map(printable, shard["weights"])] or ["(none)"]
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         yield f"{index:>5}  {size(shard['float_bytes']):>10}  {size(shard['memory_bytes']):>10}  {names[0]}{more}"
     by_reason = defaultdict(list)
     for weight in plan["float_weights"]:
         by_reason[weight["reason"]].append(weight)
     for reason, weights in by_reason.items():
-        yield f"\nLeft in float, because {_printable(reason)}:"
-        yield from (f"  {size(weight['bytes']):>10}  {_printable(weight['name'])}" for weight in weights)
+        yield f"\nLeft in float, because {printable(reason)}:"
+        yield from (f"  {size(weight['bytes']):>10}  {printable(weight['name'])}" for weight in weights)
     where = "in one process" if plan["executor"] == "process" else "on Ray"
     yield f"\nOutput size  {size(plan['output_bytes'])}, from {size(plan['source_bytes'])}"
     yield f"Peak memory  about {size(plan['peak_memory_bytes'])} in a process"
@@ -33,6 +33,8 @@ def summary_lines(report: Report, where: str) -> Iterator[str]:
     yield f"Size     {size(report.source_bytes)} -> {size(report.output_bytes)}"
     if report.calibration:
         yield f"Data     {report.calibration.tokens:,} calibration tokens in {report.calibration.rows} rows"
+    if report.mix:
+        yield f"Widths   {report.mix.mean_bits:.2f} bits for each weight, on average"
     if (gate := report.validation) is None:
         yield "Quality  not validated"
     else:
@@ -40,7 +42,7 @@ def summary_lines(report: Report, where: str) -> Iterator[str]:
         yield f"Quality  KL {gate.kl:.4f}, top-1 agreement {gate.top1_agreement:.1%}, perplexity {perplexity}"
         yield f"         on {gate.tokens:,} tokens ({gate.data})"
     if rounded := sum(len(shard.rounded) for shard in report.shards):
-        yield f"Note     {rounded} weights saw too little in calibration, and were rounded; report.json names them"
+        yield f"Note     {rounded} weights were better rounded than solved; report.json names them, and says why"
     if report.fp16_overflows:
         yield f"Warning  {len(report.fp16_overflows)} values pass fp16's range, as in the source; see report.json"
     if gate and gate.decode_check.startswith("skipped"):
@@ -49,6 +51,6 @@ def summary_lines(report: Report, where: str) -> Iterator[str]:
     yield f"Files    {where}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from users' files, and must not steer the terminal."""
     return text if text.isprintable() else ascii(text)

@@ -20,12 +20,12 @@ from algorithms.tiles import tiles
 from pipeline import machine, trials
 from pipeline.exam import Exam, set_exam
 from pipeline.finding import find_graphs
-from pipeline.gate import _finite
+from pipeline.gate import finite
 from pipeline.isolation import isolated
 from pipeline.plan import decoder_of
 from pipeline.progress import Progress
 from pipeline.ranking import Evaluation, Score, ranked
-from pipeline.samples import SHORTEST_ROW, Rows, _cut, _take, count_tokens, row_length
+from pipeline.samples import SHORTEST_ROW, Rows, count_tokens, cut_into_rows, row_length, take_tokens
 from pipeline.settings import GATE_TOKENS, Job
 from pipeline.source import Source, open_source
 from pipeline.storage import redacted
@@ -154,8 +154,10 @@ def _strictest(entrants: Sequence[Entrant]) -> Decoder:
 
 
 def _rows(job: Job, url: str, tokenization: Tokenization, decoder: Decoder) -> Rows:
-    rows = _cut(tokenization.documents(url), row_length(job, decoder), decoder.fixed_length or SHORTEST_ROW, url)
-    return list(islice(rows, job.samples)) if job.samples else _take(rows, GATE_TOKENS)
+    rows = cut_into_rows(
+        tokenization.documents(url), row_length(job, decoder), decoder.fixed_length or SHORTEST_ROW, url
+    )
+    return list(islice(rows, job.samples)) if job.samples else take_tokens(rows, GATE_TOKENS)
 
 
 @contextmanager
@@ -191,10 +193,10 @@ class _Bench:
         scores = list(map(_score, self._entrants, profiles))
         if rows:
             totals = self._divergences(rows, profiles[0].vocabulary)
-            scores[0].perplexity = _finite(totals[0].reference_perplexity)
+            scores[0].perplexity = finite(totals[0].reference_perplexity)
             for score, total in zip(scores[1:], totals, strict=True):
-                score.kl, score.kl_standard_error = _finite(total.mean_kl), _finite(total.kl_standard_error)
-                score.kl_p99, score.perplexity = _finite(total.kl_p99), _finite(total.perplexity)
+                score.kl, score.kl_standard_error = finite(total.mean_kl), finite(total.kl_standard_error)
+                score.kl_p99, score.perplexity = finite(total.kl_p99), finite(total.perplexity)
                 score.top1_agreement = total.top1_agreement
         if exam:
             with self._stage("Answering", len(everyone) * sum(map(len, exam.prompts))) as run:
@@ -240,5 +242,5 @@ def _score(entrant: Entrant, profile: Profile) -> Score:
         peak_memory_bytes=profile.peak_memory,
         prompt_tokens_per_second=profile.prompt_speed,
         decode_tokens_per_second=profile.decode_speed,
-        decode_kl=_finite(profile.steps.mean_kl),
+        decode_kl=finite(profile.steps.mean_kl),
     )

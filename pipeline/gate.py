@@ -2,92 +2,130 @@
 
 import math
 import posixpath
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
+import numpy as np
+import onnx_ir as ir
 import onnxruntime
 
 from algorithms.divergence import Divergence
 from pipeline import costs, machine, units
 from pipeline.plan import Plan, decoder_of
 from pipeline.prompts import Prompts
-from pipeline.report import Generation, Validation
-from pipeline.samples import Samples
+from pipeline.report import File, Generation, ShardCheck, Validation
+from pipeline.samples import Rows, Samples, count_tokens
 from pipeline.settings import Job
 from pipeline.shard_task import Pass, ShardTask
 from pipeline.source import Source
 from pipeline.stage import Crew
 from pipeline.storage import Folder
-from pipeline.store import Lane, in_batches
-from pipeline.tasks import CompareTask, Head, WholeModelTask
+from pipeline.store import Lane, Solutions
+from pipeline.tasks import CompareTask, Head, ProbeTask, WholeModelTask
+from pipeline.wave import Route
 from shards import graph, views
 from shards.decoder import Decoder
 from shards.extraction import Extractor
+from shards.probing import Probe
+from shards.spec import result_key
 
 # One model on one text should agree with itself. Rounding activations to int8 gives about a hundredth of this.
 DECODE_KL_LIMIT = 0.1
+PREDICTION_TOLERANCE, FLOAT_NOISE = 0.1, 1e-7
 LARGEST_FLOAT_SAMPLED = 2**30  # a larger float model is not loaded just to show its continuations
 
 
-@dataclass(frozen=True)
 class Stitched:
     """The model under test, in the work store."""
 
-    folder: Folder
-    files: Sequence[str]
-    graphs: Sequence[str]
-    is_bf16: bool
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        source: Source,
+        folder: Folder,
+        files: Mapping[str, File],
+        graphs: Sequence[str],
+        is_bf16: bool,
+    ) -> None:
+        self.plan, self.source, self.folder, self.files, self.graphs, self.is_bf16 = (
+            plan,
+            source,
+            folder,
+            files,
+            graphs,
+            is_bf16,
+        )
+        self.qdq_level = job.accuracy_level or 1
+        self.data_folder = folder / posixpath.dirname(graphs[0])
+
+    @cached_property
+    def view(self) -> ir.Model:
+        return views.flat_view([graph.load(self.folder.read(name), "The stitched model") for name in self.graphs])
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return decoder_of(self.view, self.source)
 
 
 def validate(
-    job: Job, plan: Plan, samples: Samples, source: Source, reference: Lane, stitched: Stitched, crew: Crew
+    job: Job, samples: Samples, reference: Route, stitched: Stitched, solutions: Solutions, crew: Crew
 ) -> Validation:
-    view = views.flat_view([graph.load(stitched.folder.read(name), "The stitched model") for name in stitched.graphs])
-    decoder, qdq_level, max_kl = decoder_of(view, source), job.accuracy_level or 1, job.max_kl
-    total = _second_wave(plan, samples, source.folder, reference, stitched, Extractor(view, qdq_level), decoder, crew)
-    decode_check, steps, generations = _check_whole_model(plan, samples, source, stitched, decoder, qdq_level, crew)
+    checks = _check_shards(stitched, solutions, crew)
+    total = compare_with(reference, stitched, crew, "Validating")
+    decode_check, steps, generations = _check_whole_model(samples, stitched, crew)
     kl, decode_kl = total.mean_kl, steps.mean_kl
     failure = None
-    if not math.isfinite(kl):
+    if damaged := next((check for check in checks if not check.passed), None):
+        failure = (
+            f"shard {damaged.shard} is damaged: its error is {damaged.measured or math.nan:.3g}, and its solve "
+            f"predicted {damaged.predicted:.3g}. Run `shardquant clean`, and then the job again"
+        )
+    elif not math.isfinite(kl):
         failure = "the predictions are not finite"
-    elif kl > max_kl:
-        failure = f"the mean KL is {kl:.4g}, over the limit of {max_kl:g}. Use more bits, or raise --max-kl"
+    elif kl > job.max_kl:
+        failure = (
+            f"the mean KL is {kl:.4g}, over the limit of {job.max_kl:g}. The model is built as it was solved, but is "
+            "too poor to use. Use more bits or a calibrated method, or accept it with a higher --max-kl"
+        )
     elif steps.tokens and not decode_kl <= DECODE_KL_LIMIT:
         failure = f"one-token steps differ from a full pass by a KL of {decode_kl:.4g}. Try --accuracy-level 0"
+    found = figures(total, samples.gate, samples.gate_data, job.max_kl, failure)
+    more = {"decode_check": decode_check, "decode_kl": finite(decode_kl), "generations": generations}
+    return found.model_copy(update=more | {"shard_checks": checks})
+
+
+def figures(total: Divergence, rows: Rows, data: Any, max_kl: float, failure: str | None) -> Validation:
     return Validation(
         passed=failure is None,
         failure=failure,
-        data=samples.gate_data,
-        tokens=sum(map(len, samples.gate)),
-        kl=_finite(kl),
-        kl_standard_error=_finite(total.kl_standard_error),
-        kl_p99=_finite(total.kl_p99),
+        data=data,
+        tokens=count_tokens(rows),
+        kl=finite(total.mean_kl),
+        kl_standard_error=finite(total.kl_standard_error),
+        kl_p99=finite(total.kl_p99),
         max_kl=max_kl,
         top1_agreement=total.top1_agreement,
-        perplexity=_finite(total.perplexity),
-        float_perplexity=_finite(total.reference_perplexity),
-        decode_check=decode_check,
-        decode_kl=_finite(decode_kl),
+        perplexity=finite(total.perplexity),
+        float_perplexity=finite(total.reference_perplexity),
+        decode_check="skipped: the job ended before it",
+        decode_kl=None,
         processor=machine.processor(),
         onnxruntime=onnxruntime.__version__,
-        generations=generations,
     )
 
 
-def _second_wave(
-    plan: Plan,
-    samples: Samples,
-    weights: Folder,
-    reference: Lane,
-    stitched: Stitched,
-    extractor: Extractor,
-    decoder: Decoder,
-    crew: Crew,
-) -> Divergence:
+def compare_with(reference: Route, stitched: Stitched, crew: Crew, title: str) -> Divergence:
+    """A wave over shards cut from the stitched files, against the float model's last hidden states."""
+    plan, decoder, staging = stitched.plan, stitched.decoder, stitched.data_folder
     assert plan.decoder is not None
-    lane = Lane(stitched.folder / "activations", reference.batches)
-    lane.fill(in_batches(samples.gate))
-    staging = stitched.folder / posixpath.dirname(stitched.graphs[0])
+    lane, extractor = (
+        Lane(stitched.folder / "activations", reference.lane.batches),
+        Extractor(stitched.view, stitched.qdq_level),
+    )
+    lane.fill(reference.batches)
     *body, head = (
         replace(part, shard=replace(part.shard, program=extractor.extract(part.shard.takes, part.shard.gives)))
         for part in plan.parts
@@ -99,21 +137,50 @@ def _second_wave(
         passes = [Pass(lane, calibrates=False, hands_on=True)]
         tasks.append(ShardTask(f"shard {index}", cost, part.span, part.shard, staging, decoder, passes, None, True))
     original = plan.parts[-1].shard
-    heads = Head(original.program, plan.decoder, weights, reference), Head(head.shard.program, decoder, staging, lane)
+    heads = (
+        Head(original.program, plan.decoder, stitched.source.folder, reference.lane),
+        Head(head.shard.program, decoder, staging, lane),
+    )
     tasks.append(CompareTask("the head", costs.comparison_cost(original, plan.load), head.span, *heads))
 
     def discard_input(task: ShardTask | CompareTask) -> None:
         lane.discard(task.span.start)
 
     def has_input(task: ShardTask | CompareTask) -> bool:
-        return lane.is_complete(task.span.start) and reference.is_complete(head.span.start)
+        return lane.is_complete(task.span.start) and reference.lane.is_complete(head.span.start)
 
-    return crew.run("Validating", tasks, discard_input, has_input)[-1]
+    return crew.run(title, tasks, discard_input, has_input)[-1]
 
 
-def _check_whole_model(
-    plan: Plan, samples: Samples, source: Source, stitched: Stitched, decoder: Decoder, qdq_level: int, crew: Crew
-) -> tuple[str, Divergence, list[Generation]]:
+def _check_shards(stitched: Stitched, solutions: Solutions, crew: Crew) -> list[ShardCheck]:
+    """Every weight's error in the stitched graph must be what its solve predicted, whatever its width."""
+    extractor, plan, tasks, predictions = Extractor(stitched.view), stitched.plan, [], {}
+    for index, part in enumerate(part for part in plan.parts if part.shard.weights):
+        solution = solutions.get(part.span)
+        # QMoE shows no single product, and a shard stored by release 0.1 has no prediction.
+        weights = [w for w in part.shard.weights if not w.experts and w.label in solution.findings.predicted]
+        probes = [
+            Probe(w, extractor.extract(w.ends[:1], w.ends[1:]), solution.tensors[result_key("witness", w.label)])
+            for w in weights
+        ]
+        if probes:
+            cost = costs.probe_cost(part.shard)
+            cost = replace(cost, memory=min(cost.memory, plan.worker_bytes))
+            tasks.append(ProbeTask(f"shard {index}", cost, probes, stitched.data_folder, solutions))
+            predictions[index] = np.array([solution.findings.predicted[w.label] for w in weights])
+    return [
+        ShardCheck(
+            shard=index,
+            predicted=predicted.mean(),
+            measured=finite(float(np.mean(measured))),
+            passed=np.allclose(measured, predicted, rtol=PREDICTION_TOLERANCE, atol=FLOAT_NOISE),
+        )
+        for (index, predicted), measured in zip(predictions.items(), crew.run("Checking", tasks), strict=True)
+    ]
+
+
+def _check_whole_model(samples: Samples, stitched: Stitched, crew: Crew) -> tuple[str, Divergence, list[Generation]]:
+    plan, source, decoder, qdq_level = stitched.plan, stitched.source, stitched.decoder, stitched.qdq_level
     assert plan.decoder is not None
     if stitched.is_bf16:
         return (
@@ -126,7 +193,7 @@ def _check_whole_model(
     if cost.memory > room:
         return f"skipped: the whole model needs {units.size(cost.memory)} on one worker", Divergence(), []
     prompts, longest = Prompts(source, decoder), max(samples.gate, key=len)
-    files = stitched.folder, stitched.files, stitched.graphs
+    files = stitched.folder, list(stitched.files), stitched.graphs
     tasks = [WholeModelTask("the whole model", cost, *files, qdq_level, decoder, longest, prompts.rows)]
     cost = costs.whole_model_cost(source.size)
     if prompts.rows and source.size <= LARGEST_FLOAT_SAMPLED and cost.memory <= room:
@@ -137,5 +204,5 @@ def _check_whole_model(
     return check, steps, prompts.generations(original[0][1] if original else [], quantized)
 
 
-def _finite(value: float) -> float | None:
+def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None

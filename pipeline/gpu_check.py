@@ -9,7 +9,6 @@ from threadpoolctl import threadpool_limits
 
 from algorithms import gptq
 from algorithms.device import Device
-from algorithms.equalize import channel_gains
 from algorithms.gram import Gram
 from algorithms.grid import Grid
 
@@ -72,15 +71,14 @@ def _solve(X: np.ndarray, W: np.ndarray, device: Device) -> Outcome:
     gram, activations = Gram(len(W), device), device.xp.asarray(X)
     device.synchronize()
     started = time.perf_counter()
-    gram.add(activations)
+    gram.add(activations, [len(X)])
     device.synchronize()
     summed = time.perf_counter()
-    gains = channel_gains(gram.energy, [W])
-    result = gptq.Solver(gram, gains, GRID, device).quantize(W)
+    gains = gptq.gains(gram, [W], GRID)
+    result = gptq.Solver(gram, gains, GRID.block_size, device).quantize(W, GRID, pull=W)
     solved = time.perf_counter()
 
-    codes, scales, zeros = (part[..., :SAMPLED] for part in (result.codes, result.scales, result.zeros))
-    rounded = ((codes - zeros[:, None].astype(np.float32)) * scales[:, None]).reshape(len(W), -1) / gains[:, None]
+    rounded = result[:SAMPLED].values(len(W)) / gains[:, None]
     error = np.linalg.norm(X @ (rounded - W[:, :SAMPLED])) / np.linalg.norm(X @ W[:, :SAMPLED])
     last_rows = device.to_host(gram.H[-SAMPLED:])
     return Outcome(summed - started, solved - summed, np.tril(last_rows, len(W) - len(last_rows)), float(error))

@@ -1,32 +1,38 @@
 """One job from start to end: check, plan, solve, stitch, validate, deliver."""
 
+import math
 import random
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import onnx_ir as ir
 
-from pipeline import estimate, gate, units
-from pipeline.checkpoints import OUTPUT_SETTINGS, Checkpoints, settings_of
+from pipeline import estimate, gate, reporting, units
+from pipeline.checkpoints import (
+    Checkpoints,
+)
 from pipeline.costs import PROCESS_BYTES, Workload
 from pipeline.delivery import Output, described
 from pipeline.errors import GateError, JobError
 from pipeline.export import exported
 from pipeline.finding import find_graphs
+from pipeline.mixing import Mixer, Widths
 from pipeline.naming import Naming
 from pipeline.plan import Plan, Planner
 from pipeline.progress import Progress
-from pipeline.report import File, Report, ShardResult, Tokens, Validation
+from pipeline.report import File, Report, Validation
 from pipeline.samples import Samples, choose_samples, count_tokens
 from pipeline.scheduler import OutOfMemoryError
+from pipeline.sensitivity import losses_of
+from pipeline.sequential import Corrector
 from pipeline.settings import Job
 from pipeline.shard_task import ShardTask
 from pipeline.source import GRAPH_FILE, Source, open_source
-from pipeline.stage import Crew, OvertakenError
+from pipeline.stage import Crew, OvertakenError, Timeline
 from pipeline.stitch import stitch
-from pipeline.storage import open_folder
+from pipeline.storage import Folder, open_folder
 from pipeline.store import Solution, WorkStore
 from pipeline.venue import check_lasting, open_venue
 from pipeline.version import __version__
@@ -45,6 +51,8 @@ def run(job: Job, quiet: bool) -> Report:
     started, progress = time.monotonic(), Progress(quiet)
     if job.calibrated and not job.calibration:
         raise InputError(f"--method {job.method} needs data. Pass --calibration DATA, or use --method rtn.")
+    if job.mixed and not job.calibration:
+        raise InputError("Mixed precision needs data, to see where bits matter. Pass --calibration DATA.")
     if job.output.lower().endswith(".onnx"):
         raise InputError("OUTPUT is a folder, which gets model.onnx and its companions. Leave out the .onnx.")
     store, output = WorkStore.of(job.output, job.work), Output(open_folder(job.output))
@@ -59,6 +67,8 @@ def run(job: Job, quiet: bool) -> Report:
     samples = Samples([], [], "seeded random tokens")
     if planner.decoder:
         samples = choose_samples(job, source, planner.decoder, planner.vocabulary, planner.reads_rows)
+    if job.calibrated or job.mixed:
+        samples = samples.with_tuning(job)
     return _Run(job, source, planner, samples, store, output, progress, started).to_the_end()
 
 
@@ -76,11 +86,16 @@ class _Run:
     def __post_init__(self) -> None:
         self.naming = Naming(self.job, self.source, self.planner.is_half)
         self.stored = Checkpoints(self.store, self.job, self.source, self.samples, self.naming.companions())
+        self.solved: dict[range, Solution] = {}
 
     def to_the_end(self) -> Report:
         if report := self.output.finished(self.stored.job_key):
             self.progress.say("Nothing to do: OUTPUT already holds this job's model")
             return report
+        if failed := self.output.failure(self.stored.job_key):
+            report, where = failed
+            cause = report.validation and report.validation.failure
+            raise GateError(f"Validation failed before: {cause}. To try the same job again, delete {where}.", report)
         self.output.check(self.source, self.naming)
         self.solved_before = self.stored.solutions.spans()
         with open_venue(self.job, self.progress) as venue:
@@ -100,7 +115,7 @@ class _Run:
             ]
             try:
                 with venue.pool(plan, visible) as pool:
-                    report = self._persist(plan, Crew(pool, self.progress, most), limit)
+                    report = self._persist(plan, Crew(pool, self.progress, most, Timeline(self.started)), limit)
             except Exception:
                 # A run of the same job that ends first clears the store under this one.
                 if not (report := self.output.finished(self.stored.job_key)):
@@ -116,8 +131,11 @@ class _Run:
         fruitless = 0
         while True:
             solved = self.stored.solutions.spans()
+            if done := sum(part.span in solved for part in plan.parts):
+                wanted = sum(part.shard.has_results for part in plan.parts)
+                self.progress.say(f"Resuming: {done} of {wanted} shards are already solved")
             try:
-                return self._attempt(plan, crew)
+                return self._attempt(plan, crew, limit)
             except OutOfMemoryError as error:
                 task = error.task
                 if not (isinstance(task, ShardTask) and len(task.span) > 1 and (task.solutions or task.statistics)):
@@ -144,35 +162,80 @@ class _Run:
                     self.stored.solutions.forget(error.args[0])
                 self.progress.say(f"A checkpoint is gone or damaged ({error}); going on from what is stored")
                 time.sleep(random.uniform(0, fruitless))
-            plan = Planner(self.job, self.source).plan(self._load, limit, self.stored.solutions.spans())
+            self.stored.turn_to(None)
+            plan = self._plan(limit)
 
-    def _attempt(self, plan: Plan, crew: Crew) -> Report:
-        solve_shards(plan, self.source, self.stored.solutions, self.stored.calibration, self.stored.reference, crew)
-        self.stored.calibration.lane.folder.remove_all()
-        solved = {part.span: self.stored.solutions.get(part.span) for part in plan.parts if part.shard.has_results}
-        peaks = {name: peak for solution in solved.values() for name, peak in solution.peaks.items()}
-        narrowed, kept = halving.halve(plan.quantized[0], peaks) if self.planner.halves else (set(), [])
-        origins = Origins(Reader(self.source.folder), Reader(self.stored.solutions))
-        files = stitch(plan, origins, solved.values(), narrowed, self.naming, self.stored.staging, crew)
+    def _attempt(self, plan: Plan, crew: Crew, limit: int) -> Report:
+        job, mix = self.job, None
+        self._solve(plan, crew)
+        if mixer := self.planner.mixer:
+            widths = self._choose(mixer, plan, crew, limit)
+            if job.schedule == "sequential":
+                self.stored.turn_to(widths)
+            plan, mix = self._plan(limit, widths), mixer.mix(widths)
+            self._solve(plan, crew)
+        stitched, kept = self._stitch(plan, self.stored.staging, crew)
         validation = None
-        if self.job.validate:
-            stitched = gate.Stitched(
-                self.stored.staging, list(files), self.naming.graphs, self.planner.float_type == ir.DataType.BFLOAT16
-            )
-            validation = gate.validate(
-                self.job, plan, self.samples, self.source, self.stored.reference.lane, stitched, crew
-            )
+        if mix and job.target_kl:
+            total = gate.compare_with(self.stored.tuning, stitched, crew, "Tuning")
+            mix.tuning_kl = total.mean_kl if math.isfinite(total.mean_kl) else None
+            if not total.mean_kl <= job.target_kl:
+                failure = (
+                    f"no mix of widths meets --target-kl {job.target_kl:g}: the widest gives {total.mean_kl:.4g} on "
+                    "the tuning rows. Raise it, or try --head-bits float and --accuracy-level 0"
+                )
+                validation = gate.figures(total, self.samples.tuning, "tuning rows", job.target_kl, failure)
+        if job.validate and validation is None:
+            validation = gate.validate(job, self.samples, self.stored.reference, stitched, self.stored.solutions, crew)
         self.stored.check_source()
-        companions = self.naming.companions(files)
-        report = self._report(plan, solved, files, companions, validation)
-        report.kept_in_fp32 = kept
+        companions = self.naming.companions(stitched.files)
+        report = self._report(plan, dict(stitched.files), companions, validation)
+        report.kept_in_fp32, report.mix, report.timeline = kept, mix, crew.timeline.shifts
         if not self.planner.halves:
-            report.fp16_overflows = {name: peak for name, peak in peaks.items() if peak and peak > OVERFLOW}
+            report.fp16_overflows = {name: peak for name, peak in self._peaks().items() if peak and peak > OVERFLOW}
         if validation and validation.failure:
             where = self.output.record_failure(report)
             raise GateError(f"Validation failed: {validation.failure}. No model was written; see {where}.", report)
         self.output.deliver(self.stored.staging, companions, report)
         return report
+
+    def _plan(self, limit: int, widths: Widths | None = None) -> Plan:
+        return Planner(self.job, self.source, widths).plan(self._load, limit, self.stored.solutions.spans())
+
+    def _solve(self, plan: Plan, crew: Crew) -> None:
+        stored = self.stored
+        if plan.parts[0].steps:
+            Corrector(plan, self.source, stored.solutions, stored.calibration, stored.staging / "steps", crew).solve()
+        solve_shards(plan, self.source, stored.solutions, stored.calibration, [stored.reference, stored.tuning], crew)
+        stored.calibration.lane.folder.remove_all()
+        self.solved = {part.span: stored.solutions.get(part.span) for part in plan.parts if part.shard.has_results}
+
+    def _choose(self, mixer: Mixer, plan: Plan, crew: Crew, limit: int) -> Widths:
+        stored, rows = self.stored, self.samples.tuning or self.samples.calibration
+        losses = losses_of(plan, rows, self.source.folder, stored.solutions, stored.staging / "weighing", crew)
+
+        def trial(widths: Widths) -> float:
+            candidate = Planner(replace(self.job, schedule="parallel"), self.source, widths)
+            stitched, _ = self._stitch(
+                candidate.plan(self._load, limit, set(self.solved)), stored.staging / "trial", crew
+            )
+            kl = gate.compare_with(stored.tuning, stitched, crew, "Tuning").mean_kl
+            stitched.folder.remove_all()
+            self.progress.say(f"Trial: {mixer.mix(widths).mean_bits:.2f} bits give a KL of {kl:.4g}")
+            return kl
+
+        return mixer.choose(losses, trial)
+
+    def _stitch(self, plan: Plan, folder: Folder, crew: Crew) -> tuple[gate.Stitched, list[str]]:
+        """Also returns the values that had to stay fp32."""
+        narrowed, kept = halving.halve(plan.quantized[0], self._peaks()) if self.planner.halves else (set(), [])
+        origins = Origins(Reader(self.source.folder), Reader(self.stored.solutions))
+        files = stitch(plan, origins, self.solved.values(), narrowed, self.naming, folder, crew)
+        is_bf16 = self.planner.float_type == ir.DataType.BFLOAT16
+        return gate.Stitched(self.job, plan, self.source, folder, files, self.naming.graphs, is_bf16), kept
+
+    def _peaks(self) -> dict[str, float | None]:
+        return {name: peak for solution in self.solved.values() for name, peak in solution.findings.peaks.items()}
 
     @cached_property
     def _load(self) -> Workload:
@@ -191,35 +254,23 @@ class _Run:
     def _report(
         self,
         plan: Plan,
-        solved: dict[range, Solution],
         files: dict[str, File],
         companions: dict[str, bytes],
         validation: Validation | None,
     ) -> Report:
         failed = validation is not None and not validation.passed
-        shards = [
-            ShardResult(
-                weights=[weight.name for weight in part.shard.weights],
-                tokens=solution.tokens,
-                rounded=solution.rounded,
-                seconds=round(solution.seconds, 3),
-                resumed=part.span in self.solved_before,
-            )
-            for part in plan.parts
-            if part.shard.weights and (solution := solved[part.span])
-        ]
-        rows = self.samples.calibration
         return Report(
             shardquant=__version__,
             job_key=self.stored.job_key,
             status="failed" if failed else "passed" if validation else "unvalidated",
-            settings=settings_of(self.job, (*OUTPUT_SETTINGS, "samples", "seq_len", "shuffle")),
+            settings=reporting.settings_of(self.job),
             source_bytes=self.source.size,
             output_bytes=sum(file.bytes for file in files.values()),
             seconds=round(time.monotonic() - self.started, 3),
-            calibration=Tokens(rows=len(rows), tokens=count_tokens(rows)) if rows else None,
+            calibration=reporting.tokens_of(self.samples.calibration),
+            tuning=reporting.tokens_of(self.samples.tuning),
             validation=validation,
-            shards=shards,
+            shards=reporting.shard_results(plan, self.solved, self.solved_before),
             float_weights=plan.float_weights,
             files={} if failed else files | {name: described(content) for name, content in companions.items()},
         )

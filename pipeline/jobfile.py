@@ -34,9 +34,12 @@ def read_settings(url: str) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key_node, node in document.value:
         where = f"The job file {label}, line {key_node.start_mark.line + 1}"
-        if not isinstance(key_node, yaml.ScalarNode) or not isinstance(node, yaml.ScalarNode):
-            raise InputError(f"{where}: each setting takes one value, not a list or a mapping.")
-        key, value = key_node.value.strip("-").replace("-", "_").lower(), node.value
+        key = key_node.value.strip("-").replace("-", "_").lower() if isinstance(key_node, yaml.ScalarNode) else None
+        value: Any = (
+            _overrides(node) if key == "override" else node.value if isinstance(node, yaml.ScalarNode) else None
+        )
+        if key is None or value is None:
+            raise InputError(f"{where}: each setting takes one value, not a list or a mapping; override takes several.")
         if key in negations:
             truth = yaml.constructor.SafeConstructor.bool_values.get(value.lower())
             key, value = negations[key], value if truth is None else not truth
@@ -45,3 +48,12 @@ def read_settings(url: str) -> dict[str, Any]:
         if not node.tag.endswith(":null"):
             settings[key] = value
     return settings
+
+
+def _overrides(node: yaml.Node) -> list[str] | None:
+    """One, a list of them, or a mapping from patterns to settings."""
+    entries = [node] if isinstance(node, yaml.ScalarNode) else node.value
+    texts = [entry if isinstance(entry, tuple) else (entry,) for entry in entries]
+    if not all(isinstance(part, yaml.ScalarNode) for parts in texts for part in parts):
+        return None
+    return [":".join(part.value for part in parts) for parts in texts]

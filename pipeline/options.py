@@ -16,6 +16,9 @@ METAVARS = {
     "worker_memory": "SIZE",
     "max_file_size": "SIZE",
     "shuffle": "SEED",
+    "override": "PATTERN:SETTINGS",
+    "budget_bits": "B",
+    "target_kl": "K",
 }
 
 
@@ -29,13 +32,14 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             declaration, shown = f"{flag(name)}/{flag(OPPOSITES[name])}", flag(name if shown else OPPOSITES[name])
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         metavar = "|".join(map(str, choices)) or METAVARS.get(name, "N")
-        text = field.description + (f"  [default: {shown}]" if shown is not None else "")
-        command = click.option(declaration, name, default=None, metavar=metavar, help=text)(command)
+        text = field.description + (f"  [default: {shown}]" if shown not in (None, ()) else "")
+        repeats = field.default == ()
+        command = click.option(declaration, name, default=None, multiple=repeats, metavar=metavar, help=text)(command)
     return click.option("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")(command)
 
 
 def job_from(config: str | None, given: dict[str, Any]) -> Job:
     from pipeline.jobfile import read_settings
 
-    flags = {name: value for name, value in given.items() if value is not None}
+    flags = {name: value for name, value in given.items() if value not in (None, ())}
     return Job(**(read_settings(config) if config else {}) | flags)

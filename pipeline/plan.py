@@ -1,6 +1,6 @@
 """From a graph and the settings to shards and the shape of the output. No weight is read."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx_ir as ir
 from pipeline import costs
 from pipeline.costs import Workload
 from pipeline.fleet import Cost
+from pipeline.mixing import Mixer
 from pipeline.report import FloatWeight
 from pipeline.settings import Job
 from pipeline.source import Source
@@ -20,7 +21,7 @@ from shards.errors import InputError
 from shards.interface import read_decoder
 from shards.inventory import Precision, take_inventory
 from shards.rewriting import rewrite
-from shards.spec import Shard
+from shards.spec import Shard, Step
 from shards.stitching import stitched_size
 
 
@@ -32,6 +33,7 @@ class Part:
     shard: Shard
     tokens_run: int
     cost: Cost
+    steps: tuple[Step, ...] = ()  # in the sequential schedule
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ class Plan:
 class Planner:
     """Good for one plan, since planning rewrites its copy of the graph."""
 
-    def __init__(self, job: Job, source: Source) -> None:
+    def __init__(self, job: Job, source: Source, widths: Mapping[str, int] | None = None) -> None:
+        """`widths` are what mixed precision has chosen."""
         self._job = job
         self._models = self._load(source)
         self._is_flat = views.is_flat(self._models)
@@ -78,17 +81,24 @@ class Planner:
         precision = Precision(
             job.bits, None if job.head_bits == "float" else job.head_bits, job.block_size, job.symmetric, job.format,
             np.dtype(np.float16) if self.halves else None, TARGETS[job.target].positive_scales,
+            job.zero_points == "float", job.overrides, job.widths,
         )  # fmt: skip
         self._inventory = take_inventory(self._view.graph, [model.graph for model in self._models], precision)
         if not self._inventory.weights:
             largest = max(self._inventory.skipped, key=lambda weight: weight.bytes, default=None)
             cause = f"its largest tensor, {largest.name!r}, stays float: {largest.reason}" if largest else "no weights"
             raise InputError(f"The model has nothing to quantize ({cause}). Pass one with constant MatMul weights.")
+        self.is_sequential = job.schedule == "sequential" and (widths is not None or not job.mixed)
+        self.mixer = Mixer(job, self._inventory.weights.values()) if job.mixed else None
+        if self.mixer:
+            self._inventory.choose(widths or self.mixer.foreseen(), alone=self.is_sequential)
         self.vocabulary = self._inventory.vocabulary
         self.decoder = None
-        self.reads_rows = job.calibrated or self.halves
+        self.reads_rows = job.calibrated or job.mixed or self.halves
         if self.reads_rows or job.validate:
             self.decoder = decoder_of(self._view, source)
+        if job.mixed and self._inventory.head is None:
+            raise InputError("The model has no output head to predict tokens, so widths cannot be mixed by their cost.")
         if job.validate and self._inventory.head is None:
             raise InputError(
                 "The model has no output head to predict tokens, so it cannot be validated. Use --no-validate."
@@ -96,21 +106,20 @@ class Planner:
 
     def plan(self, load: Workload, memory: int, solved: Collection[range] = ()) -> Plan:
         """A shard is a layer, halved until it fits `memory`, and as an earlier run halved it if that was `solved`."""
-        cutter = Cutter(
-            self._view, self._inventory, self._job.calibrated, self._is_flat, self.is_half and self.reads_rows
-        )
+        cutter = Cutter(self._view, self._inventory, self._job.method, self._is_flat, self.is_half and self.reads_rows)
         layers = cutter.layers()
 
         def parts_of(span: range) -> Iterator[Part]:
             shard = cutter.shard(span)
             is_last = span.stop == layers[-1].stop
             tokens = (0 if is_last else load.gate_tokens) + (
-                0 if is_last and not shard.sites and not shard.surveyed else load.calibration_tokens
+                load.calibration_tokens if shard.surveyed or not is_last else 0
             )
-            cost = costs.shard_cost(shard, tokens, True, load)
+            steps = tuple(cutter.steps(span, shard)) if self.is_sequential else ()
+            cost = costs.sequential_cost(shard, steps, load) if steps else costs.shard_cost(shard, tokens, True, load)
             begun = any(other.start in span and other.stop <= span.stop for other in solved)
             if span in solved or len(span) == 1 or (cost.memory <= memory and not begun):
-                yield Part(span, shard, tokens, cost)
+                yield Part(span, shard, tokens, cost, steps)
             else:
                 yield from parts_of(span[: len(span) // 2])
                 yield from parts_of(span[len(span) // 2 :])
@@ -126,7 +135,8 @@ class Planner:
     def _load(self, source: Source) -> list[ir.Model]:
         if self._job.format != "qdq":
             return source.load()
-        return [opsets.ready_for_qdq(model) for model in source.load()]
+        narrowest = min([self._job.bits, *(entry.bits for entry in self._job.overrides if entry.bits)])
+        return [opsets.ready_for_qdq(model, narrowest) for model in source.load()]
 
 
 def decoder_of(view: ir.Model, source: Source) -> Decoder:

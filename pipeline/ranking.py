@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pydantic import Field
 
 from pipeline import units
-from pipeline.display import _printable as printable
+from pipeline.display import printable as printable
 from pipeline.report import Section
 
 

@@ -86,7 +86,7 @@ class Validation(Section):
 
     passed: bool
     failure: str | None
-    data: Literal["held-out calibration rows", "validation data", "seeded random tokens"]
+    data: Literal["held-out calibration rows", "validation data", "seeded random tokens", "tuning rows"]
     tokens: int
     kl: float | None
     kl_standard_error: float | None = None
@@ -113,6 +113,7 @@ class Report(Section):
     output_bytes: int
     seconds: float
     calibration: Tokens | None
+    tuning: Tokens | None = None  # those of the calibration rows that were held back
     validation: Validation | None
     shards: list[ShardResult]
     float_weights: list[FloatWeight]

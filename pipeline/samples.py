@@ -1,15 +1,17 @@
-"""Choose the rows for calibration and, apart from them, the rows for the gate."""
+"""Choose the rows for calibration, for tuning, and for the gate."""
 
 import heapq
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal
 
 import numpy as np
+import xxhash
 
+from algorithms.sampling import TUNING_TOKENS
 from pipeline.settings import DEFAULT_SEQ_LEN, DEFAULT_TOKENS, GATE_TOKENS, Job
 from pipeline.source import Source
 from pipeline.storage import redacted
@@ -18,6 +20,9 @@ from shards.errors import InputError
 
 Rows = list[np.ndarray]
 LEAST_KEPT = 1024  # calibration tokens that are never given to the gate
+# Tuning takes one row in so many, up to so many tokens.
+TUNING, TUNING_FOR_TARGET = (16, TUNING_TOKENS), (4, GATE_TOKENS)
+FEWEST_TO_SPLIT = 8  # with fewer rows, all calibrate, and choices are checked on those
 SHORTEST_ROW = 2  # one token to read and one to predict
 
 
@@ -27,6 +32,20 @@ class Samples:
     gate: Rows
     gate_data: Literal["held-out calibration rows", "validation data", "seeded random tokens"]
     stackable: bool = False
+    held: tuple[int, ...] = ()  # the calibration rows that are kept for tuning
+
+    @property
+    def tuning(self) -> Rows:
+        return [self.calibration[number] for number in self.held]
+
+    def with_tuning(self, job: Job) -> "Samples":
+        """Hold some calibration rows back. They are drawn by content, so their order in the data changes nothing."""
+        rows, share, most = self.calibration, *(TUNING_FOR_TARGET if job.target_kl else TUNING)
+        if job.target_kl and len(rows) < 2:
+            raise InputError("--target-kl needs two rows or more, as it keeps some to tune on. Add data or --samples.")
+        count = max(1, len(rows) // share) if job.target_kl or len(rows) >= FEWEST_TO_SPLIT else 0
+        drawn = sorted(range(len(rows)), key=lambda number: xxhash.xxh3_64_intdigest(rows[number].tobytes()))[:count]
+        return replace(self, held=tuple(drawn[: len(take_tokens((rows[number] for number in drawn), most))]))
 
 
 def count_tokens(rows: Rows) -> int:
@@ -58,20 +77,20 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
     tokenization = Tokenization(source, decoder, vocabulary, job.column)
 
     def rows_of(url: str) -> Iterator[np.ndarray]:
-        rows = _cut(tokenization.documents(url), length, decoder.fixed_length or SHORTEST_ROW, url)
+        rows = cut_into_rows(tokenization.documents(url), length, decoder.fixed_length or SHORTEST_ROW, url)
         most_needed = (job.samples or DEFAULT_TOKENS // SHORTEST_ROW) + GATE_TOKENS
         return rows if job.shuffle is None else _shuffled(rows, job.shuffle, most_needed)
 
     rows = rows_of(job.calibration) if job.calibration else iter([])
     calibration: Rows = []
     if calibrates:
-        calibration = list(islice(rows, job.samples)) if job.samples else _take(rows, DEFAULT_TOKENS)
+        calibration = list(islice(rows, job.samples)) if job.samples else take_tokens(rows, DEFAULT_TOKENS)
     if not job.validate:
         return Samples(calibration, [], "held-out calibration rows", decoder.takes_batches)
 
     seen = Counter(row.tobytes() for row in calibration)
     rows = rows_of(job.validation) if job.validation else rows
-    gate = _take((row for row in rows if row.tobytes() not in seen), GATE_TOKENS)
+    gate = take_tokens((row for row in rows if row.tobytes() not in seen), GATE_TOKENS)
     missing = GATE_TOKENS - count_tokens(gate)
     # With no --samples to honour, calibration gives way to the gate.
     spare = count_tokens(calibration) - LEAST_KEPT if job.samples is None and not job.validation else 0
@@ -94,7 +113,7 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
     )
 
 
-def _take(rows: Iterator[np.ndarray], tokens: int) -> Rows:
+def take_tokens(rows: Iterator[np.ndarray], tokens: int) -> Rows:
     taken = []
     while tokens > 0 and (row := next(rows, None)) is not None:
         taken.append(row)
@@ -102,7 +121,7 @@ def _take(rows: Iterator[np.ndarray], tokens: int) -> Rows:
     return taken
 
 
-def _cut(documents: Iterable[np.ndarray], length: int, shortest: int, url: str) -> Iterator[np.ndarray]:
+def cut_into_rows(documents: Iterable[np.ndarray], length: int, shortest: int, url: str) -> Iterator[np.ndarray]:
     empty = True
     for ids in documents:
         for start in range(0, len(ids) - shortest + 1, length):

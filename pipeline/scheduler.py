@@ -64,6 +64,8 @@ class OutOfMemoryError(Exception):
 
 class Scheduler:
     def __init__(self, pool: Pool, tasks: Sequence[Task], say: Callable[[str], None]) -> None:
+        self.shifts: list[tuple[Worker, Task, float, float]] = []  # who ran what, from when to when
+        self._started: dict[Worker, float] = {}
         self._pool = pool
         self._tasks = list(tasks)
         self._second_halves: dict[int, Task] = {}
@@ -105,6 +107,7 @@ class Scheduler:
 
     def _ended(self) -> list[tuple[int, Worker, Any]]:
         ended = [(self._running.pop(worker), worker, outcome) for worker, outcome in self._pool.wait()]
+        self.shifts += [(w, self._tasks[index], self._started[w], time.monotonic()) for index, w, _ in ended]
         self._cancelling &= self._running.keys()
         return ended
 
@@ -150,7 +153,7 @@ class Scheduler:
     def _start(self, index: int, worker: Worker) -> None:
         self._pool.start(worker, self._tasks[index])
         self._pending.remove(index)
-        self._running[worker] = index
+        self._running[worker], self._started[worker] = index, time.monotonic()
 
     def _offer_solve(self, index: int, worker: Worker, crew: Sequence[Worker], workers: Sequence[Worker]) -> None:
         """Leave a task's solve to a worker outside the crew, if that frees `worker` sooner and ends in time."""

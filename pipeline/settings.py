@@ -4,14 +4,16 @@ import os
 from collections.abc import Mapping
 from dataclasses import fields
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
 from pydantic_core import ArgsKwargs
 
+from algorithms.methods import METHODS
 from pipeline.targets import TARGETS
 from shards.errors import InputError
+from shards.overrides import Override
 
 DEFAULT_TOKENS = 32_768
 DEFAULT_SEQ_LEN = 512
@@ -30,6 +32,16 @@ def _as_choice(value: Any) -> Any:
     return int(value) if value.isdecimal() else value.lower()
 
 
+def _as_overrides(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return [f"{pattern}:{settings}" for pattern, settings in value.items()]
+    return [value] if isinstance(value, str) else value
+
+
+if TYPE_CHECKING:
+    MethodName = str
+else:
+    MethodName = Literal[tuple(METHODS)]
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Choice = BeforeValidator(_as_choice)
 
@@ -44,8 +56,8 @@ class Job:
         None, description="Parquet, Arrow, JSON, CSV or plain text: a file, folder or glob."
     )
     column: str | None = Field(None, description="The data's column.  [default: input_ids, text or messages]")
-    method: Annotated[Literal["gptq", "rtn"], Choice] = Field("gptq", description="rtn needs no data.")
-    bits: Annotated[Literal[4, 8], Choice] = Field(4, description="Bits for each weight.")
+    method: Annotated[MethodName, Choice] = Field("gptq", description="rtn, kquant and hqq need no data.")
+    bits: Annotated[Literal[2, 4, 8], Choice] = Field(4, description="Bits for each weight.")
     block_size: Annotated[Literal[16, 32, 64, 128, 256], Choice] = Field(32, description="Weights for each scale.")
     symmetric: bool = Field(False, description="A symmetric grid stores no zero points.")
     head_bits: Annotated[Literal[4, 8, "float"], Choice] = Field(8, description="Bits for the head and token table.")
@@ -65,7 +77,9 @@ class Job:
     accuracy_level: Annotated[Literal[0, 1, 2, 3, 4], Choice] = Field(
         4, description="MatMulNBits' attribute: 4 multiplies in int8, 0 keeps activations float."
     )
-    schedule: Annotated[Literal["parallel"], Choice] = Field("parallel", description="How layers are ordered.")
+    schedule: Annotated[Literal["parallel", "sequential"], Choice] = Field(
+        "parallel", description="sequential corrects each layer for the errors before it: better, and slower."
+    )
     samples: int | None = Field(
         None,
         ge=1,
@@ -94,6 +108,20 @@ class Job:
     )
     work: Location | None = Field(None, description="The checkpoint store.  [default: OUTPUT.work]")
     publish: str | None = Field(None, description="A Hub repository to publish to, once validation passes.")
+    zero_points: Annotated[Literal["integer", "float"], Choice] = Field(
+        "integer", description="float ones fit a little better, and run many times slower."
+    )
+    override: Annotated[tuple[str, ...], BeforeValidator(_as_overrides)] = Field(
+        (),
+        max_length=1000,
+        description="Such as '*down_proj*:bits=8,block-size=64' or '*lm_head*:float'. May be repeated.",
+    )
+    budget_bits: float | None = Field(
+        None, ge=2, le=8, description="Mix widths, to this mean number of bits for each weight."
+    )
+    target_kl: float | None = Field(
+        None, gt=0, allow_inf_nan=False, description="Mix widths, to the smallest model with at most this KL."
+    )
 
     @model_validator(mode="wrap")
     @classmethod
@@ -108,15 +136,59 @@ class Job:
             job = validate(given)
         except ValidationError as error:
             raise InputError(" ".join(_explain(problem) for problem in error.errors())) from None
-        for name, choices in TARGETS[job.target].choices.items():
-            if getattr(job, name) not in choices:
-                legal = flag(name) if name in OPPOSITES else f"{flag(name)} {' or '.join(map(str, choices))}"
-                raise InputError(f"--target {job.target} cannot run {name} {getattr(job, name)}. Use {legal}.")
+        job._check_choices()
+        job._check_combinations()
         return job
+
+    def _check_choices(self) -> None:
+        for name, choices in TARGETS[self.target].choices.items():
+            if getattr(self, name) not in choices:
+                legal = flag(name) if name in OPPOSITES else f"{flag(name)} {' or '.join(map(str, choices))}"
+                raise InputError(f"--target {self.target} cannot run {name} {getattr(self, name)}. Use {legal}.")
+        for entry in self.overrides:
+            for name in ("bits", "block_size"):
+                if getattr(entry, name) not in (None, *self.legal(name)):
+                    raise InputError(
+                        f"--override {entry.pattern!r} cannot have {flag(name)[2:]}={getattr(entry, name)}. "
+                        f"With --target {self.target}, use {' or '.join(map(str, self.legal(name)))}."
+                    )
+
+    def _check_combinations(self) -> None:
+        mixing = "--target-kl" if self.target_kl else "--budget-bits"
+        conflicts = {
+            "--budget-bits and --target-kl each choose the widths. Use one.": self.budget_bits and self.target_kl,
+            f"{mixing} needs two widths, and --target {self.target} has one.": self.mixed and len(self.widths) < 2,
+            "--schedule sequential needs --method gptq.": self.schedule == "sequential" and self.method != "gptq",
+            "--zero-points float needs an asymmetric grid of one width, 2 or 4 bits, and --format nbits.": (
+                self.zero_points == "float"
+                and (self.symmetric or self.bits == 8 or self.format != "nbits" or self.mixed)
+            ),
+        }
+        if conflict := next((message for message, holds in conflicts.items() if holds), None):
+            raise InputError(conflict)
+
+    def legal(self, name: str) -> tuple[Any, ...]:
+        """The values that a setting may have on this job's target."""
+        field = self.__pydantic_fields__[name]  # type: ignore[attr-defined]
+        return TARGETS[self.target].choices.get(name) or get_args(field.annotation)
 
     @property
     def calibrated(self) -> bool:
-        return self.method != "rtn"
+        return METHODS[self.method].calibrated
+
+    @property
+    def overrides(self) -> tuple[Override, ...]:
+        return tuple(map(Override.parse, self.override))
+
+    @property
+    def mixed(self) -> bool:
+        return bool(self.budget_bits or self.target_kl)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Those that mixed precision solves. In qdq, 2 bits would need an opset that few runtimes have."""
+        legal = sorted(self.legal("bits")) if self.mixed else []
+        return tuple(bits for bits in legal if bits > 2 or self.format != "qdq")
 
 
 def flag(name: str) -> str:

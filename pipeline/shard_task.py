@@ -4,24 +4,32 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain
 
 import numpy as np
 
 from algorithms.device import Device
 from algorithms.gram import Gram
+from algorithms.sampling import TUNING_TOKENS
 from pipeline.context import Context, arriving
 from pipeline.fleet import Cost
 from pipeline.storage import Folder
-from pipeline.store import IDS, NUMBERS, Lane, Row, Solutions, Statistics
+from pipeline.store import IDS, NUMBERS, Arrays, Lane, Row, Solutions, lengths_of
 from shards.decoder import Decoder
 from shards.errors import InputError
 from shards.runtime import Runner
-from shards.spec import Shard
+from shards.spec import Findings, Shard, Site
 from shards.tensors import Reader
 
 LARGEST = float(np.finfo(np.float32).max)
-Peaks = dict[str, float | None]
+
+
+@dataclass
+class Evidence:
+    """What calibration saw at each site, by activation."""
+
+    grams: dict[str, Gram] = field(default_factory=dict)
+    tuning: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Pass:
     lane: Lane
     calibrates: bool
     hands_on: bool
+    fitted: int = 0  # the batches to calibrate on. The next one is for tuning or, if there is none, the first
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class ShardTask:
     quantized: bool = False
     all_tokens: int = 0  # in the calibration rows
     glimpses: Mapping[str, str] = field(default_factory=dict)  # of the source's files, as the job found them
-    statistics: Statistics | None = None
+    statistics: Arrays | None = None
     halves: "tuple[ShardTask, ShardTask] | None" = None
 
     @property
@@ -60,102 +69,113 @@ class ShardTask:
 
     def run(self, context: Context) -> None:
         started = time.monotonic()
-        reader, peaks = Reader(self.weights), dict[str, float | None]()
-        grams = self._run_passes(reader, peaks, context) if self.passes else self._fetch_grams(reader, context)
+        reader, findings = Reader(self.weights), Findings()
+        evidence = self._run_passes(reader, findings, context) if self.passes else self._fetch(reader, context)
         if self.solutions:
             context.device.release()
-            tensors, findings = self._solve(self.solutions, grams, reader, context)
-            self._check_weights()
-            self.solutions.mark(self.span, tensors, seconds=time.monotonic() - started, peaks=peaks, **findings)
+            tensors = self.solutions.put_tensors(self.span, self._solve(evidence, reader, findings, context))
+            check_weights(self.shard, self.weights, self.glimpses)
+            findings.seconds = time.monotonic() - started
+            self.solutions.mark(self.span, tensors, findings)
             if self.statistics:
                 self.statistics.folder.remove_all()
         elif self.statistics:
-            for index, gram in enumerate(grams.values()):
-                self.statistics.put(index, gram.bands())
+            for name, gram in evidence.grams.items():
+                self.statistics.put(name, chain([evidence.tuning[name]], gram.bands()))
 
     def _solve(
-        self, solutions: Solutions, grams: dict[str, Gram], reader: Reader, context: Context
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        self, evidence: Evidence, reader: Reader, findings: Findings, context: Context
+    ) -> Iterator[tuple[str, np.ndarray]]:
         from shards import solving  # Numba is slow to import
 
-        tokens, rounded = dict[str, int](), dict[str, str]()
         for site in self.shard.sites:
-            names = [weight.name for weight in site.weights]
-            tokens |= dict.fromkeys(names, grams[site.activation].tokens)
-            if objection := solving.objection_to(grams[site.activation], self.all_tokens):
-                rounded |= dict.fromkeys(names, objection)
-                del grams[site.activation]
+            if not solving.accepts(site, evidence.grams[site.activation], self.all_tokens, findings):
+                del evidence.grams[site.activation]
+        for result in solving.solve(self.shard, evidence.grams, evidence.tuning, reader, context.device, findings):
+            context.check()
+            yield result
 
-        def solved() -> Iterator[tuple[str, np.ndarray]]:
-            for result in solving.solve(self.shard, grams, reader, context.device):
-                context.check()
-                yield result
-
-        return solutions.put_tensors(self.span, solved()), {"tokens": tokens, "rounded": rounded}
-
-    def _check_weights(self) -> None:
-        """Nothing made from other bytes may be stored under this job's key, even if the driver dies."""
-        used = {tensor.location for tensor in (*self.shard.program.tensors, *(w.tensor for w in self.shard.weights))}
-        if any(self.weights.glimpse(name) != self.glimpses[name] for name in used & self.glimpses.keys()):
-            raise InputError(f"The model in {self.weights.label()} changed during the run. Run again.")
-
-    def _fetch_grams(self, reader: Reader, context: Context) -> dict[str, Gram]:
+    def _fetch(self, reader: Reader, context: Context) -> Evidence:
+        evidence = Evidence()
         if self.statistics is None:
-            return {}
+            return evidence
         reader.hold(weight.tensor for site in self.shard.sites for weight in site.weights)
-        grams = {site.activation: Gram(site.k, context.device) for site in self.shard.sites}
-        for index, gram in enumerate(grams.values()):
-            gram.restore(self.statistics.get(index, gram.band_shapes()))
-        return grams
+        for site in self.shard.sites:
+            arrays, gram = self.statistics.get(site.activation), Gram(site.k, context.device)
+            evidence.tuning[site.activation], evidence.grams[site.activation] = next(arrays), gram
+            gram.merge(arrays)
+        return evidence
 
-    def _run_passes(self, reader: Reader, peaks: Peaks, context: Context) -> dict[str, Gram]:
+    def _run_passes(self, reader: Reader, findings: Findings, context: Context) -> Evidence:
         assert self.decoder is not None
         device = context.cpu if self.quantized else context.device
-        runner = Runner(self.shard.program, self.decoder, reader, device, self.quantized)
-        self._check_weights()
-        grams: dict[str, Gram] = {}
+        runner, evidence = Runner(self.shard.program, self.decoder, reader, device, self.quantized), Evidence()
+        check_weights(self.shard, self.weights, self.glimpses)
         for one_pass in self.passes:
-            measured = {site.activation: Gram(site.k, device) for site in self.shard.sites if one_pass.calibrates}
-            self._run_pass(one_pass, runner, measured, peaks, context)
-            grams |= measured
-        return grams
+            evidence.grams |= {
+                site.activation: Gram(site.k, device) for site in self.shard.sites if one_pass.calibrates
+            }
+            self._run_pass(one_pass, runner, evidence, findings, context)
+        return evidence
 
-    def _run_pass(self, one_pass: Pass, runner: Runner, grams: dict[str, Gram], peaks: Peaks, context: Context) -> None:
-        surveyed = self.shard.surveyed if one_pass.calibrates else ()
-        gives = self.shard.gives if one_pass.hands_on else ()
+    def _run_pass(
+        self, one_pass: Pass, runner: Runner, evidence: Evidence, findings: Findings, context: Context
+    ) -> None:
+        sites, surveyed = (self.shard.sites, self.shard.surveyed) if one_pass.calibrates else ((), ())
+        gives, device = self.shard.gives if one_pass.hands_on else (), context.device
+        watched = [site.activation for site in sites]
         written: Future[None] | None = None
         with ThreadPoolExecutor(1) as writer, arriving(one_pass.lane, self.span.start, context) as batches:
             for index, rows in enumerate(batches):
                 context.check()
-                results = [runner.run(row[IDS], row, [IDS, NUMBERS, *gives, *surveyed], list(grams)) for row in rows]
-                for row, _ in results:
-                    peaks.update((name, _peak(row[name], peaks.get(name) or 0)) for name in surveyed)
+                results = [runner.run(row[IDS], row, [IDS, NUMBERS, *gives, *surveyed], watched) for row in rows]
+                survey(findings, surveyed, [row for row, _ in results])
                 if gives:
                     if written:
                         written.result()
                     handed = [{name: row[name] for name in (IDS, NUMBERS, *gives)} for row, _ in results]
                     written = writer.submit(one_pass.lane.put, self.span.stop, index, handed)
                 # Each check waits for the device, so the runtime cannot reuse a buffer that is still being read.
-                for name, gram in grams.items():
-                    self._measure(name, gram, [measured[name] for _, measured in results], rows, context.device)
+                for site in sites:
+                    runs, gram = [values[site.activation] for _, values in results], evidence.grams[site.activation]
+                    if index == one_pass.fitted % one_pass.lane.batches:
+                        X = device.joined(runs, site.k)[:TUNING_TOKENS]
+                        evidence.tuning[site.activation] = device.to_host(X).astype(np.float32)
+                    if index < one_pass.fitted:
+                        gram.add(device.joined(runs, site.k), lengths_of(rows))
+                    check_statistics(site, gram if index < one_pass.fitted else None, runs, rows, self.label, device)
                 del results
             if written:
                 written.result()
 
-    def _measure(self, name: str, gram: Gram, runs: list[np.ndarray], rows: list[Row], device: Device) -> None:
-        runs = [run.reshape(-1, len(gram.H)) for run in runs]
-        gram.add(runs[0] if len(runs) == 1 else device.xp.concatenate(runs))
-        if gram.finite:
-            return
-        peaks = {}
-        for run, row in zip(runs, rows, strict=True):
-            for number, part in zip(row[NUMBERS], np.array_split(device.to_host(run), len(row[NUMBERS])), strict=True):
-                peaks[number + 1] = _peak(part) or 0
-        weight = next(site.weights[0].name for site in self.shard.sites if site.activation == name)
+
+def check_weights(shard: Shard, folder: Folder, glimpses: Mapping[str, str]) -> None:
+    """Nothing made from other bytes may be stored under this job's key, even if the driver dies."""
+    used = {tensor.location for tensor in (*shard.program.tensors, *(weight.tensor for weight in shard.weights))}
+    if any(folder.glimpse(name) != glimpses[name] for name in used & glimpses.keys()):
+        raise InputError(f"The model in {folder.label()} changed during the run. Run again.")
+
+
+def check_statistics(
+    site: Site, gram: Gram | None, runs: list[np.ndarray], rows: list[Row], label: str, device: Device
+) -> None:
+    """Name the sample whose activations, `runs`, have spoiled `gram` or, if they were not added to one, would have."""
+    if gram is not None and gram.finite:
+        return
+    peaks: dict[int, float] = {}
+    for run, row in zip(runs, rows, strict=True):
+        parts = np.array_split(device.to_host(run).reshape(-1, site.k), len(row[NUMBERS]))
+        peaks |= {number + 1: _peak(part) or 0 for number, part in zip(row[NUMBERS], parts, strict=True)}
+    if gram is not None or max(peaks.values()) > LARGEST**0.5:
         raise InputError(
-            f"Calibration sample {max(peaks, key=peaks.__getitem__)} makes the input of {weight!r} ({self.label}) "
-            "infinite, NaN or too large to square. Remove that sample, or check the model."
+            f"Calibration sample {max(peaks, key=peaks.__getitem__)} makes the input of {site.weights[0].name!r} "
+            f"({label}) infinite, NaN or too large to square. Remove that sample, or check the model."
         )
+
+
+def survey(findings: Findings, names: Sequence[str], rows: Sequence[Row]) -> None:
+    for row in rows:
+        findings.peaks.update((name, _peak(row[name], findings.peaks.get(name) or 0)) for name in names)
 
 
 def _peak(values: np.ndarray, so_far: float = 0) -> float | None:

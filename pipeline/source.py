@@ -1,7 +1,6 @@
 """The float model and its companions, checked before any work."""
 
 import json
-import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -85,7 +84,7 @@ def open_source(folder: Folder, names: Sequence[str], weights_needed: bool = Tru
     for location, end in ends.items():
         if location not in names:
             _check_data_file(folder, names[-1], location, end, weights_needed)
-    return Source(folder, graphs, ends, dict(_companions(folder)))
+    return Source(folder, graphs, ends, dict(_companions(folder, names[-1])))
 
 
 def _check_data_file(folder: Folder, graph_name: str, location: str, needed: int, must_exist: bool) -> None:
@@ -108,24 +107,39 @@ def _escapes(folder: Folder, graph_name: str, location: str) -> bool:
     parts = PureWindowsPath(location)  # it splits at both kinds of slash
     if parts.anchor or ".." in PureWindowsPath(posixpath.normpath(parts.as_posix())).parts:
         return True
-    if not isinstance(folder, LocalFolder):
+    return _links_out(folder, location, folder, graph_name)
+
+
+def _links_out(home: Folder, name: str, graph_folder: Folder, graph_name: str) -> bool:
+    if not isinstance(home, LocalFolder) or not isinstance(graph_folder, LocalFolder):
         return False
-    path = folder.path / location
-    if path.resolve().is_relative_to(folder.path.resolve()):
+    path = home.path / name
+    if path.resolve().is_relative_to(home.path.resolve()):
         return False
-    # In a Hub cache, the graph and its data are links into one `blobs` folder.
-    graph_home, data_home = _link_home(folder.path / graph_name), _link_home(path)
-    return graph_home is None or graph_home != data_home
+    # In a Hub cache, the graph and the other files are links into one `blobs` folder.
+    graph_home = _link_home(graph_folder.path / graph_name)
+    return graph_home is None or graph_home != _link_home(path)
+
+
+def _is_borrowed(home: Folder, name: str) -> bool:
+    """Whether it links to another model's file of its own name. Other programs keep secrets in a config.json."""
+    if not isinstance(home, LocalFolder) or (lender := _link_home(home.path / name)) is None:
+        return False
+    is_a_model = any(next(lender.glob(pattern), None) for pattern in ("*.onnx", "*.safetensors", "tokenizer*"))
+    return is_a_model and (home.path / name).readlink().name == name and not lender.is_relative_to(home.path.resolve())
 
 
 def _link_home(path: Path) -> Path | None:
-    return (path.parent / os.readlink(path)).parent.resolve() if path.is_symlink() else None  # noqa: PTH115
+    return (path.parent / path.readlink()).parent.resolve() if path.is_symlink() else None
 
 
-def _companions(folder: Folder) -> Iterator[tuple[str, bytes]]:
+def _companions(folder: Folder, graph_name: str) -> Iterator[tuple[str, bytes]]:
     parent, name = folder.split()
     # Hub repositories keep their graphs in `onnx/`, and the tokenizer above it.
     for home in (parent, folder) if name == "onnx" else (folder,):
         for file in sorted(home.listing()):
             if any(fnmatch(file.lower(), pattern) for pattern in COMPANIONS):
+                # It would be copied to OUTPUT, and perhaps published.
+                if _links_out(home, file, folder, graph_name) and not _is_borrowed(home, file):
+                    raise InputError(f"{home.label(file)} links out of the model's folder. Replace it with a copy.")
                 yield file, home.read(file)

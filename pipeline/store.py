@@ -2,7 +2,9 @@
 
 import io
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +13,13 @@ import xxhash
 
 from pipeline.storage import Folder, open_folder
 from shards.errors import DamagedError
+from shards.spec import Findings
 from shards.tensors import Stored
 
 FORMAT = "shardquant-1"
 BATCH_TOKENS = 512
 SEAL_BYTES = 8
+HEADER_BYTES = 64
 IDS, NUMBERS = "\0ids", "\0numbers"  # no graph value has these names
 Row = dict[str, np.ndarray]
 
@@ -28,15 +32,17 @@ def key_of_rows(rows: Sequence[np.ndarray]) -> str:
     return key_of([xxhash.xxh3_128_hexdigest(row.tobytes()) for row in rows])
 
 
-def in_batches(rows: Sequence[np.ndarray], stacked: bool = False) -> list[list[Row]]:
-    """Short rows share a batch, so that Gram updates and transfers stay large.
+def in_batches(rows: Sequence[np.ndarray], stacked: bool = False, only: Iterable[int] | None = None) -> list[list[Row]]:
+    """The rows, or `only` those of some numbers.
 
-    Rows of one length may also be `stacked` into one run of the model, which needs no padding. They are sorted, so
-    their order in the data changes nothing.
+    Short rows share a batch, so that Gram updates and transfers stay large. Rows of one length may also be `stacked`
+    into one run of the model, which needs no padding. They are sorted, so their order in the data changes nothing.
     """
     batches: list[list[list[int]]] = []
     tokens = BATCH_TOKENS
-    for number in sorted(range(len(rows)), key=lambda number: (-len(rows[number]), rows[number].tobytes())):
+    for number in sorted(
+        range(len(rows)) if only is None else only, key=lambda number: (-len(rows[number]), rows[number].tobytes())
+    ):
         if tokens >= BATCH_TOKENS:
             batches.append([])
             tokens = 0
@@ -46,6 +52,10 @@ def in_batches(rows: Sequence[np.ndarray], stacked: bool = False) -> list[list[R
         runs[-1].append(number)
         tokens += len(rows[number])
     return [[{IDS: np.stack([rows[n] for n in run]), NUMBERS: np.array(run)} for run in runs] for runs in batches]
+
+
+def lengths_of(batch: Sequence[Row]) -> list[int]:
+    return [len(ids) for run in batch for ids in run[IDS]]
 
 
 def _form(row: np.ndarray) -> tuple[int, np.dtype]:
@@ -96,28 +106,34 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Statistics:
-    """A shard's Gram matrices, on their way to the worker that will solve it."""
+class Arrays:
+    """Arrays on their way from one task of a run to another. They are streamed, since they can be very large."""
 
     folder: Folder
 
-    def put(self, site: int, bands: Iterable[np.ndarray]) -> None:
-        self.folder.write(str(site), (np.ascontiguousarray(band).reshape(-1).view(np.uint8).data for band in bands))
+    def put(self, key: Any, arrays: Iterable[np.ndarray]) -> None:
+        def content() -> Iterator[bytes | memoryview]:
+            for array in arrays:
+                header = json.dumps([array.dtype.str, array.shape]).encode().ljust(HEADER_BYTES)
+                yield from (header, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            yield b"null".ljust(HEADER_BYTES)
 
-    def get(self, site: int, shapes: Iterable[tuple[int, int]]) -> Iterator[np.ndarray]:
-        offset = 0
-        for rows, columns in shapes:
-            yield self.folder.read_range(str(site), offset, 4 * rows * columns).view(np.float32).reshape(rows, columns)
-            offset += 4 * rows * columns
+        self.folder.write(key_of(key), content())
+
+    def get(self, key: Any) -> Iterator[np.ndarray]:
+        name, offset = key_of(key), HEADER_BYTES
+        content = self.folder.read_range(name, 0, HEADER_BYTES)
+        while header := json.loads(content[-HEADER_BYTES:].tobytes()):
+            dtype, shape = np.dtype(header[0]), header[1]
+            content = self.folder.read_range(name, offset, dtype.itemsize * math.prod(shape) + HEADER_BYTES)
+            offset += len(content)
+            yield content[:-HEADER_BYTES].view(dtype).reshape(shape)
 
 
 @dataclass(frozen=True)
 class Solution:
     tensors: dict[str, Stored]
-    seconds: float
-    tokens: dict[str, int]  # that each calibrated weight saw
-    rounded: dict[str, str]  # weights that were rounded instead, with the reason
-    peaks: dict[str, float | None]  # of surveyed values; None if not a float
+    findings: Findings
 
 
 @dataclass(frozen=True)
@@ -141,24 +157,31 @@ class Solutions:
         name, _ = self.folder.write(lambda digest: f"{span.start}-{span.stop}.{digest[:12]}.bin", content())
         return {"file": name, "tensors": places}
 
-    def mark(self, span: range, tensors: dict[str, Any], **findings: Any) -> None:
-        """`findings` are the other fields of `Solution`."""
-        self.folder.write(_marker(span), _sealed(json.dumps(tensors | {"findings": findings}).encode()))
+    def mark(self, span: range, tensors: dict[str, Any], findings: Findings) -> None:
+        self.remember(_marker(span), tensors | {"findings": vars(findings)})
+
+    def remember(self, name: str, content: Any) -> None:
+        self.folder.write(name, _sealed(json.dumps(content).encode()))
+
+    def recall(self, name: str) -> Any:
+        """None if it is missing or damaged."""
+        with suppress(FileNotFoundError):
+            content = self.folder.read(name)
+            return json.loads(content[:-SEAL_BYTES]) if _is_intact(content) else None
+        return None
 
     def spans(self) -> set[range]:
         names = (name.removesuffix(".done") for name in self.folder.listing() if name.endswith(".done"))
         return {range(*map(int, name.split("-"))) for name in names}
 
     def get(self, span: range) -> Solution:
-        content = self.folder.read(_marker(span))
-        if not _is_intact(content):
+        if (marker := self.recall(_marker(span))) is None:
             raise DamagedError(_marker(span))
-        marker = json.loads(content[:-SEAL_BYTES])
         tensors = {
             key: Stored(key, np.dtype(np.uint8), (size,), size, marker["file"], offset, digest=digest)
             for key, (offset, size, digest) in marker["tensors"].items()
         }
-        return Solution(tensors, **marker["findings"])
+        return Solution(tensors, Findings(**marker["findings"]))
 
     def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
         try:

@@ -13,14 +13,23 @@ class Target:
     positive_scales: bool = False
 
 
-FLOAT_ACTIVATIONS = (0, 1, 2, 3, 4)
+LEVEL_0_FIRST = (0, 1, 2, 3, 4)
 TARGETS = {
     "cpu": Target(None),
-    "cuda": Target("cuda", {"block_size": PORTABLE_BLOCKS, "accuracy_level": FLOAT_ACTIVATIONS}),
-    "webgpu": Target("webgpu", {"block_size": PORTABLE_BLOCKS, "format": ("nbits",)}),
+    "cuda": Target("cuda", {"block_size": PORTABLE_BLOCKS, "accuracy_level": LEVEL_0_FIRST}),
+    "webgpu": Target(
+        "webgpu", {"block_size": PORTABLE_BLOCKS, "format": ("nbits",), "bits": (4, 8), "zero_points": ("integer",)}
+    ),
     # DirectML has no GatherBlockQuantized.
     "dml": Target(
-        "dml", {"block_size": PORTABLE_BLOCKS, "accuracy_level": FLOAT_ACTIVATIONS, "head_bits": ("float", 8, 4)}
+        "dml",
+        {
+            "block_size": PORTABLE_BLOCKS,
+            "accuracy_level": LEVEL_0_FIRST,
+            "head_bits": ("float", 8, 4),
+            "bits": (4, 8),
+            "zero_points": ("integer",),
+        },
     ),
     # TensorRT takes blocks only of signed 4-bit weights.
     "tensorrt": Target(

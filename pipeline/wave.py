@@ -10,7 +10,7 @@ from pipeline.plan import Part, Plan
 from pipeline.shard_task import Pass, ShardTask
 from pipeline.source import Source
 from pipeline.stage import Crew
-from pipeline.store import Lane, Row, Solutions, Statistics
+from pipeline.store import Arrays, Lane, Row, Solutions, lengths_of
 
 
 @dataclass(frozen=True)
@@ -19,24 +19,30 @@ class Route:
 
     lane: Lane
     batches: Sequence[Sequence[Row]]
+    fitted: int = 0  # how many of them are to calibrate on; any other is for tuning
+
+    @property
+    def fitted_tokens(self) -> int:
+        return sum(sum(lengths_of(batch)) for batch in self.batches[: self.fitted])
 
 
-def solve_shards(plan: Plan, source: Source, solutions: Solutions, calibration: Route, gate: Route, crew: Crew) -> None:
+def solve_shards(
+    plan: Plan, source: Source, solutions: Solutions, calibration: Route, references: Sequence[Route], crew: Crew
+) -> None:
+    """`references` are rows whose last hidden states are to be kept."""
     parts, solved = plan.parts, solutions.spans()
     unsolved = {index for index, part in enumerate(parts) if part.shard.has_results and part.span not in solved}
     measuring = {index for index in unsolved if parts[index].shard.sites or parts[index].shard.surveyed}
     calibrating = _must_run(parts, calibration, measuring, set())
-    referring = _must_run(parts, gate, set(), {len(parts) - 1} if gate.batches else set())
+    referring = [(route, _must_run(parts, route, set(), {len(parts) - 1})) for route in references if route.batches]
 
     tasks = []
     for index, part in enumerate(parts):
-        passes = [Pass(gate.lane, False, True)] if index in referring else []
+        passes = [Pass(route.lane, False, True) for route, running in referring if index in running]
+        tokens = plan.load.gate_tokens * len(passes) + plan.load.calibration_tokens * (index in calibrating)
         if index in calibrating:
-            passes.append(Pass(calibration.lane, index in measuring, calibrating[index]))
+            passes.append(Pass(calibration.lane, index in measuring, calibrating[index], calibration.fitted))
         if passes or index in unsolved:
-            tokens = plan.load.gate_tokens * (index in referring) + plan.load.calibration_tokens * (
-                index in calibrating
-            )
             cost = costs.shard_cost(part.shard, tokens, index in unsolved, plan.load)
             store = solutions if index in unsolved else None
             task = ShardTask(
@@ -48,7 +54,7 @@ def solve_shards(plan: Plan, source: Source, solutions: Solutions, calibration: 
                 plan.decoder,
                 passes,
                 store,
-                all_tokens=plan.load.calibration_tokens,
+                all_tokens=calibration.fitted_tokens,
                 glimpses=source.glimpses,
             )
             if index in measuring and not part.shard.surveyed:
@@ -56,13 +62,11 @@ def solve_shards(plan: Plan, source: Source, solutions: Solutions, calibration: 
                     task, halves=_halves(task, costs.handover_costs(part.shard, tokens, plan.load), calibration.lane)
                 )
             tasks.append(task)
-    if done := sum(part.span in solved for part in parts):
-        crew.progress.say(f"Resuming: {done} of {done + len(unsolved)} shards are already solved")
-    crew.run("Quantizing", tasks, discard_input, has_input)
+    crew.run("Quantizing" if unsolved else "Preparing", tasks, discard_input, has_input)
 
 
 def _halves(task: ShardTask, halved: tuple[Cost, Cost], lane: Lane) -> tuple[ShardTask, ShardTask]:
-    statistics = Statistics(lane.folder / "statistics" / uuid.uuid4().hex)
+    statistics = Arrays(lane.folder / "statistics" / uuid.uuid4().hex)
     return (
         replace(task, cost=halved[0], statistics=statistics, solutions=None),
         replace(task, cost=halved[1], statistics=statistics, passes=()),

@@ -1,19 +1,21 @@
 """Cut a graph into shards, by structure alone."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
 
+from algorithms.methods import METHODS
 from shards import folding
 from shards.extraction import Extractor
 from shards.graph import inputs_of, is_standard, name_of, stored
 from shards.interface import main_output
 from shards.inventory import Inventory
-from shards.spec import Shard, Site
-from shards.uses import Use, by_activation
+from shards.spec import Shard, Site, Step
+from shards.uses import Use, by_activation, stream_of
 
 SEQUENCE_MAKERS = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitToSequence")
 UNCUTTABLE = 10**6
@@ -34,10 +36,11 @@ class Segment:
 class Cutter:
     """Only values that depend on a weight cross a cut. Masks, positions and tables are recomputed where needed."""
 
-    def __init__(self, model: ir.Model, inventory: Inventory, calibrated: bool, foldable: bool, surveyed: bool) -> None:
+    def __init__(self, model: ir.Model, inventory: Inventory, method: str, foldable: bool, surveyed: bool) -> None:
         self._foldable, self._surveyed = foldable, surveyed
         self._inventory = inventory
-        self._calibrated = calibrated
+        self._method = method
+        self._calibrated = inventory.weights.keys() - inventory.data_free if METHODS[method].calibrated else set()
         self._extractor = Extractor(model)
         self._output = name_of(main_output(model.graph))
         self._position = {node: index for index, node in enumerate(model.graph)}
@@ -65,10 +68,9 @@ class Cutter:
         inventory = self._inventory
         every_use = [use for index in span for use in self._segments[index].uses]
         uses = [use for use in every_use if use.matrix.name in inventory.weights]
-        sites = self._sites([use for use in uses if use.matrix.name not in inventory.data_free])
-        calibrated = {weight.name for site in sites for weight in site.weights}
-        names = dict.fromkeys(name_of(use.matrix) for use in uses)
-        plain = [inventory.weights[name] for name in names if name not in calibrated and self._owner[name] in span]
+        sites = self._sites([use for use in uses if use.matrix.name in self._calibrated and use.activation is not None])
+        names = dict.fromkeys(name_of(use.matrix) for use in uses if use.matrix.name not in self._calibrated)
+        plain = [inventory.weights[name] for name in names if self._owner[name] in span]
         takes, gives = self._crossing(span.start), self._crossing(span.stop)
         wanted = gives + tuple(site.activation for site in sites)
         nodes = self._extractor.nodes(takes, wanted) if self._surveyed else []
@@ -76,11 +78,28 @@ class Cutter:
         surveyed = tuple(value.name for node in tensors for value in node.outputs if value.name)
         program = self._extractor.extract(takes, wanted + surveyed)
         products = tuple(use.shape for use in every_use if use.activation is not None)
-        return Shard(takes, gives, program, tuple(sites), tuple(plain), products, surveyed)
+        return Shard(takes, gives, program, tuple(sites), tuple(plain), products, self._method, surveyed)
+
+    def steps(self, span: range, whole: Shard) -> Iterator[Step]:
+        """The shard `whole`, a segment at a time."""
+        for index in span:
+            shard, uses = self.shard(range(index, index + 1)), self._segments[index].uses
+            activations = tuple(site.activation for site in shard.sites)
+            sites = tuple(site for site in whole.sites if site.activation in activations)
+            solved = {weight.name for site in sites for weight in site.weights}
+            found = ((name_of(use.matrix), stream_of(use), use) for use in uses if use.matrix.name in solved)
+            streams = {
+                name: name_of(stream)
+                for name, stream, use in found
+                if stream in self._lifetimes and self._lifetimes[stream][0] < use.position and stream is not None
+            }
+            watched = (*activations, *streams.values())
+            program = self._extractor.extract(shard.takes, shard.gives + watched + shard.surveyed)
+            shard = replace(shard, sites=sites, program=program)
+            yield Step(index, shard, self._extractor.extract(shard.takes, watched), streams)
 
     def _sites(self, uses: list[Use]) -> list[Site]:
-        if not self._calibrated:
-            return []
+        tables = {use.matrix for use in self._inventory.uses if use.activation is None}
         use_counts = Counter(use.matrix for use in uses)
         sites = []
         for activation, group in by_activation(uses).items():
@@ -88,15 +107,20 @@ class Cutter:
             weights = tuple(self._inventory.weights[name] for name in dict.fromkeys(name_of(u.matrix) for u in group))
             channels = weights[0].k
             vectors, producer = {}, None
-            if self._foldable and folding.only_feeds(activation, [use.node for use in group]):
+            is_head, is_table = self._inventory.head in group, any(use.matrix in tables for use in group)
+            if self._foldable and not is_table and folding.only_feeds(activation, [use.node for use in group]):
                 vectors = folding.vector_inputs(activation, channels)
                 weight_behind = {
                     use.node.outputs[0]: name_of(use.matrix)
                     for use in uses
-                    if is_standard(use.node, "MatMul") and use_counts[use.matrix] == 1 and use.shape[1] == channels
+                    if is_standard(use.node, "MatMul")
+                    and use_counts[use.matrix] == 1
+                    and use.shape[1] == channels
+                    and use.matrix not in tables
                 }
                 producer = None if vectors else folding.producing_weight(activation, weight_behind)
-            sites.append(Site(name_of(activation), weights, tuple(map(stored, vectors.values())), producer))
+            folded = tuple(map(stored, vectors.values()))
+            sites.append(Site(name_of(activation), weights, folded, producer, is_head, is_table))
         return sites
 
     def _crossing(self, segment: int) -> tuple[str, ...]:

@@ -18,15 +18,17 @@ class Extractor:
         self._values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
 
     def nodes(self, takes: Sequence[str], wanted: Sequence[str]) -> list[ir.Node]:
+        return self._walk(takes, wanted)[-1]
+
+    def _walk(self, takes: Sequence[str], wanted: Sequence[str]) -> tuple[set[ir.Value], set[ir.Value], list[ir.Node]]:
         given = {self._values[name] for name in takes}
         needed = ancestry((self._values[name] for name in wanted), stops=given.__contains__)
-        return sorted({node for value in needed - given if (node := value.producer())}, key=self._position.__getitem__)
+        nodes = {node for value in needed - given if (node := value.producer())}
+        return given, needed, sorted(nodes, key=self._position.__getitem__)
 
     def extract(self, takes: Sequence[str], wanted: Sequence[str]) -> Program:
         """The nodes that compute `wanted` from `takes` and the graph's own inputs, and no others."""
-        given = {self._values[name] for name in takes}
-        needed = ancestry((self._values[name] for name in wanted), stops=given.__contains__)
-        nodes = self.nodes(takes, wanted)
+        given, needed, nodes = self._walk(takes, wanted)
         inputs = sorted(name_of(v) for v in needed if v in given or (v.is_graph_input() and not v.is_initializer()))
         outputs = [name for name in dict.fromkeys(wanted) if name not in inputs]
 

@@ -1,6 +1,6 @@
 """Decide which of a graph's weights are quantized, and on what grid."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from shards import layout
 from shards.errors import InputError
 from shards.graph import ancestry, name_of, stored
 from shards.interface import main_output
+from shards.overrides import Override
 from shards.spec import Form, Weight
 from shards.uses import EXPERT_MATRICES, Readings, Use, read_constants
 
@@ -32,6 +33,9 @@ class Precision:
     form: Form = "nbits"
     scale_type: np.dtype | None = None  # if not each weight's own
     positive_scales: bool = False
+    float_zeros: bool = False
+    overrides: tuple[Override, ...] = ()
+    widths: tuple[int, ...] = ()  # for mixed precision to choose from
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,15 @@ class Inventory:
     vocabulary: int | None
     weights: dict[str, Weight] = field(default_factory=dict)
     to_rewrite: dict[str, list[Use]] = field(default_factory=dict)  # each weight's uses in the graphs that are saved
-    data_free: set[str] = field(default_factory=set)  # the head, tables, and weights with no one visible activation
+    data_free: set[str] = field(default_factory=set)  # weights with no one visible activation, such as a token table
     skipped: list[Skipped] = field(default_factory=list)
+    matched: set[Override] = field(default_factory=set)
+
+    def choose(self, widths: Mapping[str, int], alone: bool) -> None:
+        """Set each group's width; `alone` if its other widths are not to be solved."""
+        for name, weight in self.weights.items():
+            if weight.widths and weight.group:
+                self.weights[name] = replace(weight.at(widths[weight.group]), widths=() if alone else weight.widths)
 
 
 def take_inventory(view: ir.Graph, originals: Sequence[ir.Graph], precision: Precision) -> Inventory:
@@ -70,6 +81,12 @@ def take_inventory(view: ir.Graph, originals: Sequence[ir.Graph], precision: Pre
             inventory.skipped.append(
                 Skipped(name, tuple(matrix.const_value.shape.numpy()), matrix.const_value.nbytes, reason)
             )
+    if idle := next((entry for entry in precision.overrides if entry not in inventory.matched), None):
+        some = ", ".join(map(repr, list(inventory.weights)[:3]))
+        raise InputError(
+            f"--override {idle.pattern!r} matches no weight that can be quantized. A pattern must match the whole name "
+            f"of a weight or of its node, with * for any text. Some weights are {some}; `plan --json` lists them all."
+        )
     return inventory
 
 
@@ -89,22 +106,40 @@ def _admit(inventory: Inventory, matrix: ir.Value, seen: Readings, saved: Readin
     if any(_routes(use.node.outputs[0]) for use in uses if use != inventory.head and use.activation is not None):
         return "it is a router, whose small errors would change which experts run"
     outer = any(use.activation is None or use == inventory.head for use in uses)
-    bits = precision.head_bits if outer else precision.bits
-    if bits is None:
-        return "--head-bits float keeps the output head and the token table"
-    tensor, (k, n) = stored(matrix), uses[0].shape
-    grid = Grid(
-        bits, precision.block_size, precision.symmetric, precision.scale_type or tensor.dtype, precision.positive_scales
+    # One operator holds all of an MoE node's experts, at one width.
+    fellows = (
+        [v for at, v in enumerate(uses[0].node.inputs) if v and at in EXPERT_MATRICES]
+        if len(stored(matrix).shape) == 3
+        else [matrix]
     )
-    weight = Weight(tensor, uses[0].transposed, grid, precision.form)
+    names = [*map(name_of, fellows), *(use.node.name for use in uses + _uses(saved) if use.node.name)]
+    bits, block_size = precision.head_bits if outer else precision.bits, precision.block_size
+    widths, reason = () if outer else precision.widths, "--head-bits float keeps the output head and the token table"
+    for entry in (entry for entry in precision.overrides if entry.matches(names)):
+        inventory.matched.add(entry)
+        block_size = entry.block_size or block_size
+        if entry.bits or entry.stays_float:
+            bits, widths, reason = entry.bits, (), "--override keeps it in float"
+    if bits is None:
+        return reason
+    tensor, (k, n) = stored(matrix), uses[0].shape
+    # Only MatMulNBits takes float zero points, and not at 8 bits.
+    float_zeros = precision.float_zeros and bits < 8 and not outer and len(tensor.shape) == 2
+    scale_type = precision.scale_type or tensor.dtype
+    grid = Grid(bits, block_size, precision.symmetric, scale_type, precision.positive_scales, float_zeros)
+    products = [use for use in uses if use.activation is not None]
+    probed = (products or uses)[0].node
+    ends = name_of(probed.inputs[0 if products else 1] or matrix), name_of(probed.outputs[0])
+    group = None if outer else names[0]
+    weight = Weight(tensor, uses[0].transposed, grid, precision.form, 0, group, widths, ends, bool(products))
     if len(tensor.shape) == 3:
-        if not all(_fits_qmoe(use.node, precision.block_size) for use in uses):
+        if not all(_fits_qmoe(use.node, block_size) for use in uses):
             return "QMoE needs constant experts shaped [experts, outputs, inputs], with inputs in whole blocks"
-        weight = Weight(replace(tensor, shape=(n, k)), True, grid, "nbits", experts=tensor.shape[0])
+        weight = replace(weight, tensor=replace(tensor, shape=(n, k)), form="nbits", experts=tensor.shape[0])
     elif layout.size(weight) >= tensor.nbytes:
         return "it is so thin that blocks would make it larger"
     inventory.weights[weight.name], inventory.to_rewrite[weight.name] = weight, _uses(saved)
-    if outer or len({use.activation for use in uses}) > 1 or not uses[0].sees_activation:
+    if len({use.activation for use in products}) != 1 or not products[0].sees_activation:
         inventory.data_free.add(name_of(matrix))
     return None
 

@@ -9,7 +9,14 @@ from shards.spec import Weight
 
 UINT8 = np.dtype(np.uint8)
 # By bits and symmetry. DequantizeLinear's default zero point is 0, so a symmetric grid needs a signed type.
-QDQ_TYPES = {(4, False): ml_dtypes.uint4, (4, True): ml_dtypes.int4, (8, False): np.uint8, (8, True): np.int8}
+QDQ_TYPES = {
+    (2, False): ml_dtypes.uint2,
+    (2, True): ml_dtypes.int2,
+    (4, False): ml_dtypes.uint4,
+    (4, True): ml_dtypes.int4,
+    (8, False): np.uint8,
+    (8, True): np.int8,
+}
 Layout = dict[str, tuple[np.dtype, tuple[int, ...]]]
 
 
@@ -31,6 +38,8 @@ def by_column(weight: Weight) -> Layout:
         "codes": (UINT8, (n, blocks, grid.block_size * grid.bits // 8)),
         "scales": (grid.scale_type, (n, blocks)),
     }
+    if grid.float_zeros:
+        return parts | {"zeros": parts["scales"]}
     return parts if grid.symmetric else parts | {"zeros": (UINT8, (n, -(-blocks * grid.bits // 8)))}
 
 

@@ -77,7 +77,7 @@ def _look_up_columns(editor: Editor, weight: Weight, node: ir.Node, parts: Parts
 
     if weight.grid.bits == 8:
         columns = _dequantize(editor, weight, node, [*map(gather, parts)])
-    else:  # Gather takes no 4-bit tensors
+    else:  # Gather takes no narrower tensors
         columns = gather(_dequantize(editor, weight, node, parts))
     width = editor.constant(f"{stem}.width", np.array([weight.k], np.int64))
     shape = editor.insert(node, "Concat", [editor.insert(node, "Shape", [ids], stem), width], stem, {"axis": 0})

@@ -1,9 +1,11 @@
-"""Fill a weight's stored tensors from integer codes, a rectangle at a time."""
+"""Fill a weight's stored tensors from integer codes, a rectangle at a time; and read them back."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
 from algorithms.grid import Quantized
-from algorithms.packing import pack_columns
+from algorithms.packing import pack_columns, unpack_rows
 from shards.layout import by_column
 from shards.spec import Weight
 
@@ -12,7 +14,7 @@ class ColumnPacker:
     """For MatMulNBits, GatherBlockQuantized and QMoE."""
 
     def __init__(self, weight: Weight) -> None:
-        self._bits = weight.grid.bits
+        self._bits, self._float_zeros = weight.grid.bits, weight.grid.float_zeros
         self._parts = {part: np.empty(shape, dtype) for part, (dtype, shape) in by_column(weight).items()}
 
     def put(self, piece: Quantized, first_block: int = 0, first_column: int = 0) -> None:
@@ -22,8 +24,10 @@ class ColumnPacker:
         where = (columns, slice(first_block, first_block + blocks))
         parts["codes"][where] = pack_columns(piece.codes.reshape(-1, n), self._bits).reshape(n, blocks, -1)
         parts["scales"][where] = piece.scales.T
-        if "zeros" in parts:
-            zeros = pack_columns(piece.zeros, self._bits)
+        if self._float_zeros:
+            parts["zeros"][where] = piece.zeros.T
+        elif "zeros" in parts:
+            zeros = pack_columns(piece.zeros.astype(np.uint8), self._bits)
             first_byte = first_block * self._bits // 8
             parts["zeros"][columns, first_byte : first_byte + zeros.shape[1]] = zeros
 
@@ -32,7 +36,7 @@ class ColumnPacker:
 
 
 class FlatPacker:
-    """For DequantizeLinear, whose 4-bit tensors are packed straight through, with no padding after a row."""
+    """For DequantizeLinear, whose narrow tensors are packed straight through, with no padding after a row."""
 
     def __init__(self, weight: Weight) -> None:
         self._weight, grid = weight, weight.grid
@@ -53,13 +57,30 @@ class FlatPacker:
         return {"codes": self._flat(codes), "scales": self._scales, "zeros": self._flat(self._zeros)}
 
     def _flat(self, codes: np.ndarray) -> np.ndarray:
-        if self._weight.grid.bits == 8:
-            return codes
-        flat = codes.reshape(-1)
-        packed = flat[::2].copy()
-        packed[: len(flat) // 2] |= flat[1::2] << 4
+        bits, flat = self._weight.grid.bits, codes.reshape(-1)
+        packed = flat[:: 8 // bits].copy()
+        for place in range(1, 8 // bits):
+            later = flat[place :: 8 // bits]
+            packed[: len(later)] |= later << place * bits
         return packed
 
 
 def packer_for(weight: Weight) -> ColumnPacker | FlatPacker:
     return FlatPacker(weight) if weight.form == "qdq" else ColumnPacker(weight)
+
+
+def unpacked(weight: Weight, parts: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The `[K, N]` values that a weight's stored bytes stand for. Its zero points must be whole."""
+    grid, n, blocks = weight.grid, weight.n, weight.grid.blocks(weight.k)
+    is_flat, middle = weight.form == "qdq", np.uint8(2 ** (grid.bits - 1))
+
+    def codes_of(part: str, rows: int) -> np.ndarray:
+        if is_flat:
+            return unpack_rows(parts[part][None], grid.bits, rows * n).reshape(rows, n)
+        return unpack_rows(parts[part].reshape(n, -1), grid.bits, rows).T
+
+    codes = codes_of("codes", weight.k) ^ (middle if is_flat and grid.symmetric else np.uint8(0))
+    scales = parts["scales"].view(grid.scale_type).astype(np.float32)
+    scales = scales.reshape(blocks, n) if is_flat else scales.reshape(n, blocks).T
+    zeros = np.full((blocks, n), middle) if grid.symmetric else codes_of("zeros", blocks)
+    return Quantized(grid.padded(codes).reshape(blocks, -1, n), scales, zeros.astype(np.float32)).values(weight.k)

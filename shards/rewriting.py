@@ -69,5 +69,5 @@ def _declare(editor: Editor, weight: Weight, uses: list[Use]) -> list[ir.Value]:
             shape = (weight.experts, shape[0] // weight.experts, math.prod(shape[1:]))
         elif all(use.activation is None for use in uses):
             shape = (shape[0], math.prod(shape[1:]))
-        parts.append(editor.solved(f"{weight.name}.{part}", part, weight.name, dtype, shape))
+        parts.append(editor.solved(f"{weight.name}.{part}", part, weight.label, dtype, shape))
     return parts

@@ -9,7 +9,7 @@ import onnxruntime as ort
 from algorithms.device import Device
 from shards.decoder import Decoder
 from shards.sessions import explained, open_session
-from shards.spec import Program
+from shards.spec import Program, Weight
 from shards.tensors import INLINE_LIMIT, Reader
 from shards.widening import ALL_16_BIT, BF16, widen, widened
 
@@ -20,9 +20,22 @@ class Runner:
     """A program, fed one row of tokens at a time."""
 
     def __init__(
-        self, program: Program, decoder: Decoder, reader: Reader, device: Device, quantized: bool = False
+        self,
+        program: Program,
+        decoder: Decoder,
+        reader: Reader,
+        device: Device,
+        quantized: bool = False,
+        substitutes: Mapping[Weight, np.ndarray] | None = None,
     ) -> None:
-        """A float program runs in fp32. A `quantized` one runs as it will for users, if the processor can."""
+        """A float program runs in fp32. A `quantized` one runs as it will for users, if the processor can.
+
+        `substitutes` are fp32 `[K, N]` values to use in place of some weights.
+        """
+        self._substitutes = {
+            weight.name: np.ascontiguousarray(W.T if weight.transposed else W).reshape(-1).view(np.uint8)
+            for weight, W in (substitutes or {}).items()
+        }
         self.inputs = program.inputs
         self._program = program
         self._decoder = decoder
@@ -32,7 +45,7 @@ class Runner:
         self._narrow = BF16 if quantized else ALL_16_BIT
         self._session: ort.InferenceSession | None = None
         self._buffers: dict[str, np.ndarray] = {}
-        reader.hold(program.tensors)
+        reader.hold(tensor for tensor in program.tensors if tensor.name not in self._substitutes)
 
     def run(
         self, ids: np.ndarray, carried: Mapping[str, np.ndarray], wanted: Sequence[str], measured: Sequence[str] = ()
@@ -69,9 +82,11 @@ class Runner:
         widen(proto.graph, self._narrow)
         declared = {initializer.name: initializer for initializer in proto.graph.initializer}
         for tensor in self._program.tensors:
-            initializer, content = declared[tensor.name], self._reader.raw(tensor)
-            if tensor.dtype in self._narrow:
-                content = widened(content.view(tensor.dtype), self._narrow).view(np.uint8)
+            initializer, content = declared[tensor.name], self._substitutes.get(tensor.name)
+            if content is None:
+                content = self._reader.raw(tensor)
+                if tensor.dtype in self._narrow:
+                    content = widened(content.view(tensor.dtype), self._narrow).view(np.uint8)
             if tensor.nbytes <= INLINE_LIMIT:
                 initializer.ClearField("external_data")
                 initializer.ClearField("data_location")

@@ -1,106 +1,185 @@
 """From a shard's weights and statistics to its packed tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from algorithms import gptq, rtn
+from algorithms import methods, rtn
 from algorithms.device import Device
-from algorithms.equalize import channel_gains
 from algorithms.gram import Gram
+from algorithms.grid import Grid, Quantized
+from algorithms.sampling import probes, relative_error, sampled_columns
 from algorithms.tiles import for_each, tiles
 from shards.errors import InputError
 from shards.packing import packer_for
-from shards.spec import Shard, Site, Weight, result_key
+from shards.spec import Findings, Shard, Site, Weight, result_key
 from shards.tensors import Reader
 
 Results = Iterator[tuple[str, np.ndarray]]
+Matrices = Mapping[str, np.ndarray]  # by the weight's name
+Rounding = Callable[[np.ndarray, Grid], Quantized]
 BAND_ITEMS = 2**21
 FEWEST_ROUTED_TOKENS = 32
+# A tied table's lookups want every channel equally exact. This is their say, as a multiple of the head's mean energy.
+LOOKUP_SHARE = 1.0
 
 
-def solve(shard: Shard, grams: dict[str, Gram], reader: Reader, device: Device) -> Results:
-    """Yield each solved tensor with its key. A site with no Gram matrix is rounded.
+@dataclass
+class Solved:
+    """A site's weights times its `gains`, at each of their widths."""
 
-    `grams` is emptied as it is used, to free the memory.
-    """
-    gains = {site.activation: _gains(site, grams.get(site.activation), reader) for site in shard.sites}
-    column_gains = {site.producer: gains[site.activation] for site in shard.sites if site.producer}
-    for site in shard.sites:
-        yield from _solve_site(site, grams, gains[site.activation], column_gains, reader, device)
-    for weight in shard.plain:
-        yield from _keyed(weight, _round(weight, reader, device.threads))
+    gains: np.ndarray
+    weights: dict[str, Quantized]  # by label
 
 
-def objection_to(gram: Gram, all_tokens: int) -> str | None:
-    """Why a site is better rounded than solved."""
-    if gram.tokens < min(FEWEST_ROUTED_TOKENS, all_tokens):
-        return f"only {gram.tokens} tokens were routed to it"
-    return None if gram.energy.any() else "its input was always zero"
+class SiteSolver:
+    def __init__(self, site: Site, gram: Gram, matrices: Matrices, method: str, device: Device) -> None:
+        algorithm, grid = methods.load(method), site.weights[0].grid
+        self.gains = np.ones(site.k, np.float32)
+        if site.is_table:
+            gram.add_to_diagonal(LOOKUP_SHARE * gram.energy.mean())
+        else:
+            # The graph stores the inverse in the model's own type, so the gain is the inverse of that.
+            inverse = 1 / algorithm.gains(gram, list(matrices.values()), grid, device)
+            self.gains /= inverse.astype(grid.scale_type).astype(np.float32)
+        sizes = {weight.grid.block_size for weight in site.weights}
+        self._solvers = {size: algorithm.Solver(gram, self.gains, size, device) for size in sizes}
+
+    def quantize(self, weight: Weight, W: np.ndarray, *pull: np.ndarray) -> Quantized:
+        return self._solvers[weight.grid.block_size].quantize(W, weight.grid, *pull)
 
 
-def _solve_site(
-    site: Site,
-    grams: dict[str, Gram],
-    gains: np.ndarray,
-    column_gains: dict[str, np.ndarray],
-    reader: Reader,
-    device: Device,
+def solve(
+    shard: Shard, grams: dict[str, Gram], tuning: Matrices, reader: Reader, device: Device, findings: Findings
 ) -> Results:
-    grid = site.weights[0].grid
-    gram = grams.pop(site.activation, None)
-    solver = None if gram is None else gptq.Solver(gram, gains, grid, device)
-    del gram
-    for weight in site.weights:
-        W = _matrix(weight, reader)
-        if weight.name in column_gains:
-            W = W / column_gains[weight.name]
-        packer = packer_for(weight)
-        packer.put(solver.quantize(W) if solver else rtn.quantize(W, grid))
-        yield from _keyed(weight, packer.parts())
+    """Yield each solved tensor with its key. `grams` is emptied as it is used, to free the memory.
+
+    `grams` and `tuning` are by activation. A site with no Gram matrix is rounded.
+    """
+    column_gains: dict[str | None, np.ndarray] = {}
+    # Last site first, so that a producer's scales are chosen with its consumer's gains already folded in.
+    for site in reversed(shard.sites):
+        matrices, solver = read_matrices(site, reader), None
+        if site.activation in grams:
+            solver = SiteSolver(site, grams.pop(site.activation), matrices, shard.method, device)
+        matrices = {name: W / column_gains[name] if name in column_gains else W for name, W in matrices.items()}
+        if solver:
+            weights = {each.label: solver.quantize(each, matrices[each.name]) for each in site.variants}
+            solved, solver = Solved(solver.gains, weights), None
+            solved = guarded(site, solved, matrices, tuning[site.activation], {}, findings)
+        else:
+            solved = rounded(site, matrices)
+        column_gains[site.producer] = solved.gains
+        yield from site_tensors(site, solved, matrices, reader, findings)
+        del solved, matrices
+    yield from plain_tensors(shard, reader, device.threads, findings)
+
+
+def accepts(site: Site, gram: Gram, all_tokens: int, findings: Findings) -> bool:
+    """Whether a site saw enough to be solved. `findings` gets its tokens and, if not, the reason."""
+    names = [weight.name for weight in site.weights]
+    findings.tokens |= dict.fromkeys(names, gram.tokens)
+    if gram.tokens < min(FEWEST_ROUTED_TOKENS, all_tokens):
+        findings.rounded |= dict.fromkeys(names, f"only {gram.tokens} tokens were routed to it")
+    elif not gram.energy.any():
+        findings.rounded |= dict.fromkeys(names, "its input was always zero")
+    return names[0] not in findings.rounded
+
+
+def rounded(site: Site, matrices: Matrices) -> Solved:
+    weights = {each.label: rtn.quantize(matrices[each.name], each.grid) for each in site.variants}
+    return Solved(np.ones(site.k, np.float32), weights)
+
+
+def guarded(
+    site: Site, solved: Solved, matrices: Matrices, X: np.ndarray, drifts: Matrices, findings: Findings
+) -> Solved:
+    """`solved`, or plain rounding if that is closer on the tuning tokens `X`.
+
+    A weight's `drifts`, in its sampled columns, is how far the float model's output is from `X W`.
+    """
+    if not len(X):
+        return solved
+    errors, excess = {}, dict.fromkeys((each.grid.bits for each in site.variants), 0.0)
+    for each in site.variants:
+        columns = sampled_columns(each.n)
+        W = matrices[each.name][:, columns]
+        tried = solved.weights[each.label][columns].values(site.k) / solved.gains[:, None]
+        expected = X @ W + drifts.get(each.name, 0)
+        ours, plain = (relative_error(X @ Q, expected) for Q in (tried, rtn.quantize(W, each.grid).values(site.k)))
+        errors[each.label] = ours, plain
+        excess[each.grid.bits] += ours - plain
+    is_better = all(difference <= 0 for difference in excess.values())
+    for label, (ours, plain) in errors.items():
+        findings.errors[label], findings.rounding_errors[label] = ours if is_better else plain, plain
+    if is_better:
+        return solved
+    findings.rounded |= dict.fromkeys(matrices, "plain rounding was closer on the tuning tokens")
+    return rounded(site, matrices)
+
+
+def site_tensors(site: Site, solved: Solved, matrices: Matrices, reader: Reader, findings: Findings) -> Results:
+    gains = solved.gains
+    for each in site.variants:
+        packer, quantized, columns = packer_for(each), solved.weights[each.label], sampled_columns(each.n)
+        packer.put(quantized)
+        W, Q = matrices[each.name][:, columns], quantized[columns].values(site.k)
+        # The probes enter before any new Mul, and after a folded one.
+        W, Q = (W, Q / gains[:, None]) if site.needs_mul else (W * gains[:, None], Q)
+        yield from _weight_tensors(each, packer.parts(), W, Q, findings)
     vectors = [np.ones(site.k, site.weights[0].tensor.dtype)] if site.needs_mul else map(reader.array, site.vectors)
     for index, vector in enumerate(vectors):
         yield result_key(f"vector{index}", site.activation), (vector / gains).astype(vector.dtype)
+    yield result_key("gains", site.activation), gains
 
 
-def _gains(site: Site, gram: Gram | None, reader: Reader) -> np.ndarray:
-    matrices = (_finite(weight, _matrix(weight, reader)) for weight in site.weights)
-    gains = channel_gains(np.zeros(site.k) if gram is None else gram.energy, matrices)
-    # The graph stores the inverse in the model's own type, so the gain is the inverse of that.
-    return 1 / (1 / gains).astype(site.weights[0].grid.scale_type).astype(np.float32)
+def plain_tensors(shard: Shard, reader: Reader, threads: int, findings: Findings) -> Results:
+    algorithm = rtn if methods.METHODS[shard.method].calibrated else methods.load(shard.method)
+    for weight in shard.plain:
+        yield from _round(weight, algorithm.quantize, reader, threads, findings)
 
 
-def _round(weight: Weight, reader: Reader, threads: int) -> dict[str, np.ndarray]:
+def _round(weight: Weight, quantize: Rounding, reader: Reader, threads: int, findings: Findings) -> Results:
     """Round a band of stored rows at a time, so that even a token table is never in memory whole."""
-    grid, packer = weight.grid, packer_for(weight)
+    packers, block_size = [(each, packer_for(each)) for each in weight.variants], weight.grid.block_size
+    step = sampled_columns(weight.n).step
+    sample = np.empty((weight.k, -(-weight.n // step)), np.float32)
 
     def round_band(rows: slice) -> None:
         band = _finite(weight, reader.rows(weight.tensor, rows))
         if weight.transposed:
-            packer.put(rtn.quantize(band.T, grid), first_column=rows.start)
+            sample[:, -(-rows.start // step) : -(-rows.stop // step)] = band[-rows.start % step :: step].T
         else:
-            packer.put(rtn.quantize(band, grid), first_block=rows.start // grid.block_size)
+            sample[rows] = band[:, ::step]
+        for each, packer in packers:
+            if weight.transposed:
+                packer.put(quantize(band.T, each.grid), first_column=rows.start)
+            else:
+                packer.put(quantize(band, each.grid), first_block=rows.start // block_size)
 
     stored_rows, width = weight.tensor.shape
-    whole_bytes = grid.block_size * 8 // grid.bits  # rows whose zero points fill one byte
-    for_each(
-        round_band,
-        tiles(stored_rows, max(1, BAND_ITEMS // width // whole_bytes) * whole_bytes),
-        threads + reader.reads_ahead,
-    )
-    return packer.parts()
+    whole_bytes = block_size * 4  # rows whose zero points fill bytes at any width
+    band_rows = max(1, BAND_ITEMS // width // whole_bytes) * whole_bytes
+    for_each(round_band, tiles(stored_rows, band_rows), threads + reader.reads_ahead)
+    for each, packer in packers:
+        yield from _weight_tensors(each, packer.parts(), sample, quantize(sample, each.grid).values(weight.k), findings)
 
 
-def _matrix(weight: Weight, reader: Reader) -> np.ndarray:
-    matrix = reader.array(weight.tensor).astype(np.float32, copy=False)
-    return matrix.T if weight.transposed else matrix
+def _weight_tensors(weight: Weight, parts: Matrices, W: np.ndarray, Q: np.ndarray, findings: Findings) -> Results:
+    """The stored parts, and what the gate is to find when it probes the sampled columns, `W`, which became `Q`."""
+    inputs = probes(weight.k)
+    witness = inputs @ W
+    findings.predicted[weight.label] = relative_error(inputs @ Q, witness)
+    return ((result_key(part, weight.label), array) for part, array in {**parts, "witness": witness}.items())
+
+
+def read_matrices(site: Site, reader: Reader) -> dict[str, np.ndarray]:
+    arrays = ((weight, reader.array(weight.tensor).astype(np.float32, copy=False)) for weight in site.weights)
+    return {weight.name: _finite(weight, array.T if weight.transposed else array) for weight, array in arrays}
 
 
 def _finite(weight: Weight, values: np.ndarray) -> np.ndarray:
     if not np.isfinite(values).all():
         raise InputError(f"The weight {weight.name!r} holds NaN or infinite values. Export the model again.")
     return values
-
-
-def _keyed(weight: Weight, parts: dict[str, np.ndarray]) -> Results:
-    return ((result_key(part, weight.name), array) for part, array in parts.items())

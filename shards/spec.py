@@ -1,6 +1,6 @@
 """What a worker is told about its shard: plain data that holds references to weights, not weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from algorithms.grid import Grid
@@ -18,6 +18,22 @@ class Weight:
     grid: Grid
     form: Form = "nbits"
     experts: int = 0  # of an MoE node, whose matrices are stacked into this one
+    group: str | None = None  # weights that must have one width share it; None for the head and the token table
+    widths: tuple[int, ...] = ()  # that mixed precision may choose from, all of which are solved
+    ends: tuple[str, str] = ("", "")  # the input and the output of one node that uses it
+    multiplied: bool = True  # False if that node looks tokens up
+
+    @property
+    def label(self) -> str:
+        """What its results are stored under."""
+        return f"{self.name}@{self.grid.bits}" if self.widths else self.name
+
+    @property
+    def variants(self) -> list["Weight"]:
+        return [*map(self.at, self.widths)] or [self]
+
+    def at(self, bits: int) -> "Weight":
+        return replace(self, grid=replace(self.grid, bits=bits))
 
     @property
     def name(self) -> str:
@@ -44,6 +60,8 @@ class Site:
     weights: tuple[Weight, ...]
     vectors: tuple[Stored, ...] = ()
     producer: str | None = None
+    is_head: bool = False
+    is_table: bool = False  # a head that tokens are also looked up in, and that is therefore not equalized
 
     @property
     def k(self) -> int:
@@ -51,7 +69,11 @@ class Site:
 
     @property
     def needs_mul(self) -> bool:
-        return not self.vectors and self.producer is None
+        return not self.vectors and self.producer is None and not self.is_table
+
+    @property
+    def variants(self) -> list[Weight]:
+        return [each for weight in self.weights for each in weight.variants]
 
 
 @dataclass(frozen=True)
@@ -75,6 +97,7 @@ class Shard:
     sites: tuple[Site, ...]
     plain: tuple[Weight, ...]  # rounded without data
     products: tuple[tuple[int, int], ...]  # K and N of every product with a weight, quantized or not
+    method: str
     surveyed: tuple[str, ...] = ()  # values whose largest magnitudes are wanted
 
     @property
@@ -84,6 +107,36 @@ class Shard:
     @property
     def weights(self) -> list[Weight]:
         return [weight for site in self.sites for weight in site.weights] + list(self.plain)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One cut to the next, in the sequential schedule. `shard` has the sites of its layer that lie between them."""
+
+    cut: int
+    shard: Shard
+    prefix: Program  # up to the sites' activations and the `streams`
+    streams: dict[str, str]  # the value that a weight's product is added to, if it is
+
+
+@dataclass
+class Findings:
+    """What solving a shard showed. Errors are relative and squared, and are kept by the weights' labels."""
+
+    tokens: dict[str, int] = field(default_factory=dict)  # that each calibrated weight saw
+    rounded: dict[str, str] = field(default_factory=dict)  # weights that were rounded instead, with the reason
+    peaks: dict[str, float | None] = field(default_factory=dict)  # of surveyed values; None if not a float
+    errors: dict[str, float] = field(default_factory=dict)  # on tuning tokens
+    rounding_errors: dict[str, float] = field(default_factory=dict)  # of plain rounding, on the same
+    predicted: dict[str, float] = field(default_factory=dict)  # on probes, for the gate to check
+    seconds: float = 0
+
+    def update(self, other: "Findings") -> None:
+        higher = {name: peak for name, peak in self.peaks.items() if (peak or 0) > (other.peaks.get(name) or 0)}
+        for name, entries in vars(other).items():
+            if isinstance(entries, dict):
+                getattr(self, name).update(entries)
+        self.peaks |= higher
 
 
 def result_key(part: str, owner: str) -> str:

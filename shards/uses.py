@@ -13,6 +13,7 @@ from shards.interface import token_inputs
 WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 EXPERT_MATRICES = (2, 4, 6)  # MoE's inputs
 EXPERT_DOWN = 4
+ADDERS = ("Add", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,20 @@ def by_activation(uses: Iterable[Use]) -> dict[ir.Value | None, list[Use]]:
     for use in uses:
         groups[use.activation].append(use)
     return groups
+
+
+def stream_of(use: Use) -> ir.Value | None:
+    """The value that a product is added to, after any bias or reshaping: in a transformer, the residual stream."""
+    value = use.node.outputs[0]
+    while len(readers := [node for node in value.consumers() if node.op_type not in SHAPE_READERS]) == 1:
+        node = readers[0]
+        other = next((operand for operand in node.inputs[:2] if operand is not value), None)
+        if node.op_type in ADDERS and other is not None and not other.is_initializer():
+            return other
+        if not is_standard(node, "Add", "Cast", "Identity", "Reshape"):
+            break
+        value = node.outputs[0]
+    return None
 
 
 def _readings(

@@ -12,7 +12,7 @@ import numpy as np
 
 FUNCTIONS = "abs clip concatenate copysign empty fill_diagonal frexp ldexp maximum ones rint stack zeros"
 METHODS = "astype copy diagonal reshape transpose"
-OPERATORS = "add sub mul truediv matmul iadd imul getitem setitem"
+OPERATORS = "add sub mul truediv matmul iadd isub imul getitem setitem"
 
 
 class Array:

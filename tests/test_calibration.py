@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
-from algorithms import gptq
 from algorithms.packing import pack_columns
 from pipeline import InputError
 from shards.runtime import Runner
+from shards.solving import SiteSolver
 from tests import graphs
 from tests.helpers import RTN, SHORT, decoded, digests, logits, mean_kl, nodes, relative_error, run, write_rows
 
@@ -39,7 +39,7 @@ def test_each_row_passes_each_shard_once(model, data, out, monkeypatch):
 
     monkeypatch.setattr(Runner, "run", counted)
     run(model, out, data, validate=False, **SHORT)
-    assert list(passes.values()) == [1] * 2 * 4  # four rows run together
+    assert list(passes.values()) == [1] * 3 * 5  # four rows run together, and the tuning row alone
 
 
 def test_workers_and_threads_do_not_change_the_bytes(tmp_path, data):
@@ -64,7 +64,7 @@ def test_a_singular_gram_matrix_gives_a_sound_result(tmp_path, out, case):
     rows = graphs.token_rows(4, 64) if case == "dead channel" else [[7] * 4]
     report = run(model, out, write_rows(tmp_path / "d.parquet", rows), validate=False)
     rounded = [name for shard in report.shards for name in shard.rounded]
-    assert rounded == (["w"] if case == "no signal" else [])
+    assert rounded == (["w", "head"] if case == "no signal" else [])
     assert np.isfinite(decoded(out)[0]).all()
     assert relative_error(logits(out, UNSEEN[0]), logits(model, UNSEEN[0])) < 0.2
 
@@ -109,19 +109,21 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("method", ["gptq", "awq"])
 @pytest.mark.parametrize("name", MODELS)
-def test_with_rounding_off_the_equalized_graph_equals_the_original(tmp_path, data, out, monkeypatch, name):
-    exact, original = {}, gptq.Solver.quantize
+def test_with_rounding_off_the_equalized_graph_equals_the_original(tmp_path, data, out, monkeypatch, name, method):
+    exact, original = {}, SiteSolver.quantize
 
-    def recorded(self, W):
-        result = original(self, W)
-        assert np.ptp(self._gains) > 0.1
-        exact[pack_columns(result.codes.reshape(-1, W.shape[1]), 4).tobytes()] = W * self._gains[: len(W)]
+    def recorded(self, weight, W):
+        result = original(self, weight, W)
+        assert np.ptp(self.gains) > 0.05
+        exact[pack_columns(result.codes.reshape(-1, W.shape[1]), 4).tobytes()] = W * self.gains[:, None]
         return result
 
-    monkeypatch.setattr(gptq.Solver, "quantize", recorded)
+    monkeypatch.setattr(SiteSolver, "quantize", recorded)
+    monkeypatch.setattr("shards.solving.guarded", lambda site, solved, *evidence: solved)
     model = MODELS[name](tmp_path / "m")
-    run(model, out, data, head_bits="float", validate=False, **SHORT)
+    run(model, out, data, method=method, head_bits="float", validate=False, **SHORT)
     unrounded = onnx.load(out / "model.onnx")
     tensors = {tensor.name: tensor for tensor in unrounded.graph.initializer}
     for node in unrounded.graph.node:

@@ -43,8 +43,8 @@ def test_shards_run_in_turn_equal_the_whole_model(tmp_path, build, memory):
 
 
 def test_a_shard_is_a_layer_unless_memory_is_short(model):
-    assert [len(part.shard.sites) for part in planned(model, AMPLE)[1].parts] == [0, 4, 4, 4, 0]
-    assert [len(part.shard.sites) for part in planned(model, NONE)[1].parts] == [0, *[1] * 12, 0]
+    assert [len(part.shard.sites) for part in planned(model, AMPLE)[1].parts] == [0, 4, 4, 4, 1]
+    assert [len(part.shard.sites) for part in planned(model, NONE)[1].parts] == [0, *[1] * 13]
 
 
 def test_projections_of_one_activation_share_a_site(tmp_path):

@@ -242,7 +242,9 @@ def test_every_row_counts_in_any_order_and_however_rows_are_stacked(model, tmp_p
         report = run(model, tmp_path / name, write_rows(tmp_path / f"{name}.parquet", ordered), validate=False)
         assert report.calibration.tokens == sum(map(len, ordered))
     assert digests(tmp_path / "a") == digests(tmp_path / "b") != digests(tmp_path / "fewer")
-    monkeypatch.setattr("pipeline.checkpoints.in_batches", lambda rows, stacked=False: in_batches(rows))
+    monkeypatch.setattr(
+        "pipeline.checkpoints.in_batches", lambda rows, stacked=False, only=None: in_batches(rows, False, only)
+    )
     run(model, tmp_path / "apart", tmp_path / "a.parquet", validate=False)
     for together, apart in zip(decoded(tmp_path / "a"), decoded(tmp_path / "apart"), strict=True):
         assert relative_error(together, apart) < 0.02

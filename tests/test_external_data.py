@@ -134,3 +134,16 @@ def test_a_short_data_file_is_refused_with_both_sizes(tmp_path, out, size):
     with pytest.raises(InputError, match=f"weights.bin has {size:,} bytes, but the graph needs 16,384"):
         run(model, out, **RTN)
     assert list(tmp_path.iterdir()) == [model]
+
+
+def test_a_companion_may_link_to_another_model_but_not_to_a_secret(tmp_path, out):
+    model, other, private = graphs.decoder(tmp_path / "m"), graphs.decoder(tmp_path / "other"), tmp_path / "private"
+    private.mkdir()
+    for folder in (other, private):
+        (folder / "config.json").write_text("{}")
+    (model / "config.json").symlink_to(private / "config.json")
+    with pytest.raises(InputError, match=r"config\.json links out"):
+        run(model, out, **RTN)
+    (model / "config.json").unlink()
+    (model / "config.json").symlink_to(other / "config.json")
+    assert "config.json" in run(model, out, **RTN).files

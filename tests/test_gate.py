@@ -30,7 +30,7 @@ def test_a_failed_gate_exits_3_and_writes_only_the_report(model, out):
     result = cli("quantize", model, out, "--method", "rtn", "--max-kl", "1e-6")
     assert result.returncode == 3
     assert "--max-kl" in result.stderr.splitlines()[-1]
-    assert [path.name for path in out.iterdir()] == ["report.json"]
+    assert sorted(path.name for path in out.iterdir()) == ["report.html", "report.json"]
     assert report_of(out)["status"] == "failed"
 
 

@@ -40,7 +40,7 @@ def test_the_kernels_compile_for_real_gpus_in_fp32(architecture, monkeypatch):
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: Mock(compute_capability=architecture))
     gram = Gram(32)
     gram.add(np.eye(32))
-    gptq.Solver(gram, np.ones(32, np.float32), Grid(4, 32, False, np.dtype(np.float32))).quantize(np.eye(32))
+    gptq.Solver(gram, np.ones(32, np.float32), 32).quantize(np.eye(32), Grid(4, 32, False, np.dtype(np.float32)))
     for name in KERNELS:
         code, _ = cuda.compile_ptx(for_cuda(name).py_func, getattr(kernels, name).signatures[0], cc=architecture)
         assert f".target sm_{architecture[0]}0" in code
@@ -52,7 +52,7 @@ def test_the_kernels_compile_for_real_gpus_in_fp32(architecture, monkeypatch):
 def test_scales_rounded_by_arithmetic_equal_a_cast(dtype):
     random = np.random.default_rng(0)
     scales = (random.choice([-1, 1], 10_000) * 10 ** random.uniform(-7, 4.8, 10_000)).astype(np.float32)
-    rounded = fitting._as_stored(scales, np.dtype(dtype), np)
+    rounded = fitting.as_stored(scales, np.dtype(dtype), np)
     assert rounded.dtype == np.float32
     assert np.array_equal(rounded, scales.astype(dtype).astype(np.float32))
 

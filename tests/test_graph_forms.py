@@ -151,8 +151,9 @@ def test_an_idle_expert_is_rounded_and_reported(tmp_path, data, out):
 
     report = run(graphs.token_model(tmp_path / "m", routed), out, data, **SHORT)
     assert {name: count for shard in report.shards for name, count in shard.tokens.items()} == {
-        "expert0": 1024,
+        "expert0": 7 * 128,
         "expert1": 0,
+        "head": 7 * 128,
     }
     assert [shard.rounded for shard in report.shards if shard.rounded] == [
         {"expert1": "only 0 tokens were routed to it"}

@@ -51,8 +51,8 @@ def test_only_unfinished_shards_run_and_from_stored_activations(
         run(model, out, data, workers=1, **SHORT)
     tasks_run.clear()
     report = run(model, out, data, **SHORT)
-    assert [task.label for task in tasks_run] == ["shard 3"]
-    assert [shard.resumed for shard in report.shards] == [True, True, True, False]
+    assert [task.label for task in tasks_run] == ["shard 3", "shard 4"]
+    assert [shard.resumed for shard in report.shards] == [True, True, False, False]
     assert digests(out) == clean_digests
 
 
@@ -70,7 +70,7 @@ def test_a_stitch_that_was_killed_is_rerun_alone(model, data, out, monkeypatch, 
     assert digests(out) == clean_digests
 
 
-@pytest.mark.parametrize("step", range(4))
+@pytest.mark.parametrize("step", range(5))
 def test_a_kill_at_each_step_of_delivery_leaves_a_model_that_runs(model, data, out, monkeypatch, clean_digests, step):
     run(model, out, **RTN)
     earlier = logits(out, [3, 4, 5])
@@ -161,7 +161,7 @@ def test_a_shard_that_runs_out_of_memory_is_cut_smaller_and_resumes_so(model, da
     with monkeypatch.context() as patch:
         fail_solve(patch, 2, MemoryError)
         report = run(model, out, data, workers=1, **SHORT)
-    assert [len(shard.weights) for shard in report.shards][:4] == [1, 5, 2, 3]
+    assert [len(shard.weights) for shard in report.shards][:3] == [5, 2, 3]
     before = digests(out)
     tasks_run.clear()
     run(model, out, data, max_kl=0.9, **SHORT)
@@ -173,7 +173,7 @@ def test_a_site_that_runs_out_of_memory_fails_with_the_size_needed(model, data, 
     def hungry(shard, *arguments):
         raise MemoryError
 
-    monkeypatch.setattr(solving, "_solve_site", hungry)
+    monkeypatch.setattr(solving, "SiteSolver", hungry)
     with pytest.raises(InputError, match=r"cannot be cut smaller. It needs about \d+ MiB"):
         run(model, out, data, **SHORT)
 
@@ -197,7 +197,7 @@ def test_overlapping_runs_leave_one_whole_model(model, data, out, other_flags):
     jobs = [subprocess.Popen(command + flags) for flags in ([], other_flags, [])]
     assert [job.wait(120) for job in jobs] == [0, 0, 0]
     assert Output(LocalFolder(out)).finished()
-    assert {path.name for path in out.iterdir()} == {"report.json", *report_of(out)["files"]}
+    assert {path.name for path in out.iterdir()} == {"report.json", "report.html", *report_of(out)["files"]}
     assert logits(out, [3, 4]).shape == (2, graphs.VOCABULARY)
 
 

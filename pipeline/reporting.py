@@ -1,0 +1,48 @@
+"""The parts of a report that come from the settings, the rows and the solves."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pipeline import checkpoints
+from pipeline.plan import Plan
+from pipeline.report import ShardResult, Tokens, WeightResult
+from pipeline.samples import Rows, count_tokens
+from pipeline.settings import Job
+from pipeline.store import Solution
+from shards.spec import Findings, Shard
+
+
+def settings_of(job: Job) -> dict[str, Any]:
+    usual = checkpoints.settings_of(job, (*checkpoints.OUTPUT_SETTINGS, "samples", "seq_len", "shuffle"))
+    rare = checkpoints.rare_settings_of(job, checkpoints.RARE_SOLVE_SETTINGS + checkpoints.RARE_OUTPUT_SETTINGS)
+    return usual | {name: list(value) if isinstance(value, tuple) else value for name, value in rare.items()}
+
+
+def tokens_of(rows: Rows) -> Tokens | None:
+    return Tokens(rows=len(rows), tokens=count_tokens(rows)) if rows else None
+
+
+def shard_results(plan: Plan, solved: Mapping[range, Solution], resumed: Collection[range]) -> list[ShardResult]:
+    parts = (part for part in plan.parts if part.shard.weights)
+    return [_shard_result(part.shard, solved[part.span].findings, part.span in resumed) for part in parts]
+
+
+def _shard_result(shard: Shard, findings: Findings, resumed: bool) -> ShardResult:
+    results = {
+        weight.name: WeightResult(
+            bits=weight.grid.bits,
+            block_size=weight.grid.block_size,
+            parameters=weight.k * weight.n,
+            error=findings.errors.get(weight.label),
+            rounding_error=findings.rounding_errors.get(weight.label),
+        )
+        for weight in shard.weights
+    }
+    return ShardResult(
+        weights=list(results),
+        results=results,
+        tokens=findings.tokens,
+        rounded=findings.rounded,
+        seconds=round(findings.seconds, 3),
+        resumed=resumed,
+    )

@@ -1,0 +1,31 @@
+"""Measure stitched weights' errors, by running probes through their own nodes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from algorithms.device import Device
+from algorithms.sampling import PROBES, probes, relative_error, sampled_columns
+from shards.decoder import Decoder
+from shards.runtime import Runner
+from shards.spec import Program, Weight
+from shards.tensors import Reader, Stored
+
+NO_FEEDS = Decoder((), "", None, None)
+
+
+@dataclass(frozen=True)
+class Probe:
+    weight: Weight
+    program: Program  # between the weight's `ends`, in the stitched graph
+    witness: Stored  # the float weight's answer, from its solve
+
+    def error(self, stitched: Reader, solutions: Reader, device: Device) -> float:
+        weight, (start, end) = self.weight, self.weight.ends
+        inputs, columns = probes(weight.k), sampled_columns(weight.n)
+        # A row of zeros shows any bias.
+        feed = np.pad(inputs, ((0, 1), (0, 0))) if weight.multiplied else np.arange(weight.n)[columns]
+        output = Runner(self.program, NO_FEEDS, stitched, device).run(np.zeros(1), {start: feed}, [end])[0][end]
+        with np.errstate(invalid="ignore", over="ignore"):
+            answer = output[:-1, columns] - output[-1, columns] if weight.multiplied else inputs @ output.T
+            return relative_error(answer, solutions.raw(self.witness).view(np.float32).reshape(PROBES, -1))
