@@ -13,7 +13,8 @@ from typing import Any
 import pyarrow as pa
 from fsspec.utils import glob_translate
 
-from pipeline.records import READERS, Columns, Reader, Records
+from pipeline.records import READERS, Columns, Reader, Records, from_python
+from pipeline.settings import Data
 from pipeline.storage import Folder, open_folder, redacted
 from shards.errors import InputError
 
@@ -28,9 +29,12 @@ LITTER = re.compile(r"(^|/)([._]|cache-[^/]*\.arrow$|(dataset_\w+|state)\.json$|
 UNREADABLE = (pa.ArrowException, OSError, EOFError, csv.Error, lzma.LZMAError, zlib.error)
 
 
-def read_records(url: str, columns: Columns) -> Records:
+def read_records(data: Data, columns: Columns) -> Records:
     """Each record, with where it is."""
-    folder, names = find_files(url, READERS)
+    if not isinstance(data, str):
+        yield from from_python(data, columns)
+        return
+    folder, names = find_files(data, READERS)
     for name in names:
         yield from read_file(folder, name, columns, READERS)
 

@@ -13,7 +13,10 @@ import onnxruntime
 
 from algorithms.divergence import Divergence
 from pipeline import costs, machine, units
-from pipeline.plan import Plan, decoder_of
+from pipeline.plan import Plan, decoder_of, signature_of
+from shards.signature import Signature
+from algorithms.fidelity import Fidelity, compare_outputs
+from pipeline import output_gate
 from pipeline.prompts import Prompts
 from pipeline.report import File, Generation, ShardCheck, Validation
 from pipeline.samples import Rows, Samples, count_tokens
@@ -23,7 +26,7 @@ from pipeline.source import Source
 from pipeline.stage import Crew
 from pipeline.storage import Folder
 from pipeline.store import Lane, Solutions
-from pipeline.tasks import CompareTask, Head, ProbeTask, WholeModelTask
+from pipeline.tasks import CompareTask, Head, OutputsTask, ProbeTask, WholeModelTask
 from pipeline.wave import Route
 from shards import graph, views
 from shards.decoder import Decoder
@@ -35,6 +38,7 @@ from shards.spec import result_key
 DECODE_KL_LIMIT = 0.1
 PREDICTION_TOLERANCE, FLOAT_NOISE = 0.1, 1e-7
 LARGEST_FLOAT_SAMPLED = 2**30  # a larger float model is not loaded just to show its continuations
+WHOLE_MODEL_SAMPLES = 4
 
 
 class Stitched:
@@ -60,6 +64,7 @@ class Stitched:
         )
         self.qdq_level = job.accuracy_level or 1
         self.data_folder = folder / posixpath.dirname(graphs[0])
+        self.whole = folder, list(files), graphs
 
     @cached_property
     def view(self) -> ir.Model:
@@ -67,7 +72,7 @@ class Stitched:
 
     @cached_property
     def decoder(self) -> Decoder:
-        return decoder_of(self.view, self.source)
+        return (signature_of if isinstance(self.plan.decoder, Signature) else decoder_of)(self.view, self.source)
 
 
 def validate(
@@ -75,15 +80,45 @@ def validate(
 ) -> Validation:
     checks = _check_shards(stitched, solutions, crew)
     total = compare_with(reference, stitched, crew, "Validating")
-    decode_check, steps, generations = _check_whole_model(samples, stitched, crew)
-    kl, decode_kl = total.mean_kl, steps.mean_kl
     failure = None
     if damaged := next((check for check in checks if not check.passed), None):
         failure = (
             f"shard {damaged.shard} is damaged: its error is {damaged.measured or math.nan:.3g}, and its solve "
             f"predicted {damaged.predicted:.3g}. Run `shardquant clean`, and then the job again"
         )
-    elif not math.isfinite(kl):
+    judge = _judge_outputs if isinstance(total, Fidelity) else _judge_predictions
+    return judge(job, samples, total, stitched, crew, failure).model_copy(update={"shard_checks": checks})
+
+
+def _judge_outputs(
+    job: Job, samples: Samples, total: Fidelity, stitched: Stitched, crew: Crew, damage: str | None
+) -> Validation:
+    """The wave follows the main output. Any others are compared on a few samples, if both models fit whole."""
+    source, name, others = stitched.source, stitched.decoder.output, dict[str, Fidelity]()
+    if not (check := _why_not_whole(stitched, crew)):
+        few = [np.asarray(example)[None] for example in samples.gate[:WHOLE_MODEL_SAMPLES]]
+        cost, level = costs.whole_model_cost(stitched.plan.output_bytes), stitched.qdq_level
+        tasks = [OutputsTask("the whole model", cost, *stitched.whole, level, stitched.decoder, few)]
+        cost, decoder = costs.whole_model_cost(source.size), stitched.plan.decoder
+        has_others = len(stitched.view.graph.outputs) > 1 + len(stitched.decoder.caches)
+        if decoder and has_others and cost.memory <= _room(crew):
+            tasks.append(OutputsTask("the float model", cost, *source.whole, level, decoder, few))
+        actual, *expected = crew.run("Loading", tasks)
+        for pair in zip(*expected, actual, strict=True) if expected else ():
+            for output in pair[0].keys() - {name}:
+                others[output] = others.get(output, Fidelity()) + compare_outputs(pair[0][output], pair[1][output])
+        check, others = "loaded and ran", dict(sorted(others.items()))
+    failure = damage or output_gate.verdict(job, name, total, others)
+    found = output_gate.figures(job, name, total, others, len(samples.gate), samples.gate_data, failure)
+    return found.model_copy(update={"decode_check": check})
+
+
+def _judge_predictions(
+    job: Job, samples: Samples, total: Divergence, stitched: Stitched, crew: Crew, damage: str | None
+) -> Validation:
+    decode_check, steps, generations = _check_whole_model(samples, stitched, crew)
+    kl, decode_kl, failure = total.mean_kl, steps.mean_kl, None
+    if not math.isfinite(kl):
         failure = "the predictions are not finite"
     elif kl > job.max_kl:
         failure = (
@@ -92,9 +127,9 @@ def validate(
         )
     elif steps.tokens and not decode_kl <= DECODE_KL_LIMIT:
         failure = f"one-token steps differ from a full pass by a KL of {decode_kl:.4g}. Try --accuracy-level 0"
-    found = figures(total, samples.gate, samples.gate_data, job.max_kl, failure)
+    found = figures(total, samples.gate, samples.gate_data, job.max_kl, damage or failure)
     more = {"decode_check": decode_check, "decode_kl": finite(decode_kl), "generations": generations}
-    return found.model_copy(update=more | {"shard_checks": checks})
+    return found.model_copy(update=more)
 
 
 def figures(total: Divergence, rows: Rows, data: Any, max_kl: float, failure: str | None) -> Validation:
@@ -117,8 +152,11 @@ def figures(total: Divergence, rows: Rows, data: Any, max_kl: float, failure: st
     )
 
 
-def compare_with(reference: Route, stitched: Stitched, crew: Crew, title: str) -> Divergence:
-    """A wave over shards cut from the stitched files, against the float model's last hidden states."""
+def compare_with(reference: Route, stitched: Stitched, crew: Crew, title: str) -> Any:
+    """A wave over shards cut from the stitched files, against the float model's last hidden states.
+
+    Gives a `Divergence` for a language model, and a `Fidelity` for any other.
+    """
     plan, decoder, staging = stitched.plan, stitched.decoder, stitched.data_folder
     assert plan.decoder is not None
     lane, extractor = (
@@ -179,26 +217,28 @@ def _check_shards(stitched: Stitched, solutions: Solutions, crew: Crew) -> list[
     ]
 
 
+def _room(crew: Crew) -> int:
+    return min(crew.memory, max((worker.memory for worker in crew.pool.workers()), default=crew.memory))
+
+
+def _why_not_whole(stitched: Stitched, crew: Crew) -> str | None:
+    if stitched.is_bf16:
+        return "skipped: a bf16 model runs on CUDA, not on a CPU; the other figures are of an fp32 copy"
+    needed = costs.whole_model_cost(stitched.plan.output_bytes).memory
+    return f"skipped: the whole model needs {units.size(needed)} on one worker" if needed > _room(crew) else None
+
+
 def _check_whole_model(samples: Samples, stitched: Stitched, crew: Crew) -> tuple[str, Divergence, list[Generation]]:
     plan, source, decoder, qdq_level = stitched.plan, stitched.source, stitched.decoder, stitched.qdq_level
     assert plan.decoder is not None
-    if stitched.is_bf16:
-        return (
-            "skipped: a bf16 model runs on CUDA, not on a CPU; the other figures are of an fp32 copy",
-            Divergence(),
-            [],
-        )
-    room = min(crew.memory, max((worker.memory for worker in crew.pool.workers()), default=crew.memory))
-    cost = costs.whole_model_cost(plan.output_bytes)
-    if cost.memory > room:
-        return f"skipped: the whole model needs {units.size(cost.memory)} on one worker", Divergence(), []
+    if obstacle := _why_not_whole(stitched, crew):
+        return obstacle, Divergence(), []
+    room, cost = _room(crew), costs.whole_model_cost(plan.output_bytes)
     prompts, longest = Prompts(source, decoder), max(samples.gate, key=len)
-    files = stitched.folder, list(stitched.files), stitched.graphs
-    tasks = [WholeModelTask("the whole model", cost, *files, qdq_level, decoder, longest, prompts.rows)]
+    tasks = [WholeModelTask("the whole model", cost, *stitched.whole, qdq_level, decoder, longest, prompts.rows)]
     cost = costs.whole_model_cost(source.size)
     if prompts.rows and source.size <= LARGEST_FLOAT_SAMPLED and cost.memory <= room:
-        files = source.folder, list(source.graphs | source.data_sizes), list(source.graphs)
-        tasks.append(WholeModelTask("the float model", cost, *files, qdq_level, plan.decoder, None, prompts.rows))
+        tasks.append(WholeModelTask("the float model", cost, *source.whole, qdq_level, plan.decoder, None, prompts.rows))
     (steps, quantized), *original = crew.run("Decoding", tasks)
     check = "cached steps against a full pass" if steps.tokens else "loaded and ran; no cache to step with"
     return check, steps, prompts.generations(original[0][1] if original else [], quantized)

@@ -3,14 +3,16 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, count, islice, takewhile
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute
 import pyarrow.parquet
 
 from shards.errors import InputError
@@ -19,7 +21,7 @@ CONTENT, MASK = "content", "attention_mask"
 USUAL_COLUMNS = ("input_ids", "text", "messages")
 ROW_LIMIT = 16 * 2**20  # characters or ids
 DOCUMENT_LIMIT = 256 * 2**20  # characters in one JSON document, which cannot be streamed
-ROWS_AT_ONCE = 64
+ROWS_AT_ONCE, TENSORS_AT_ONCE = 64, 8
 TITLE_LINES = 20
 SEPARATORS = (",", ";", "\t", "|")
 NO_SEPARATOR = "\x1f"
@@ -32,6 +34,7 @@ class Columns:
     named: str | None = None
     token_input: str = "input_ids"
     other_inputs: tuple[str, ...] = ()
+    tensors: bool = False  # whether numbers are wanted as arrays, not as lists
 
     @property
     def wanted(self) -> tuple[str, ...]:
@@ -74,21 +77,69 @@ def plain(column: str) -> str:
     return column.strip().lower()
 
 
-def _from_batches(batches: Iterable[pa.RecordBatch], chosen: dict[str, str], label: str) -> Records:
+def as_array(given: Any) -> np.ndarray | None:
+    """None unless it is a regular array of numbers."""
+    if hasattr(given, "detach"):  # a torch tensor may need gradients, lie on a GPU, or be bf16
+        given = given.detach().cpu()
+        given = given.float() if given.is_floating_point() else given
+    with suppress(ValueError, TypeError):
+        array = np.asarray(given)
+        return array if array.dtype.kind in "biuf" else None
+    return None
+
+
+def from_python(feeds: Any, columns: Columns) -> Records:
+    """From an iterable of feed dictionaries, or a reader with onnxruntime's `get_next()`."""
+    items = takewhile(bool, (feeds.get_next() for _ in count())) if hasattr(feeds, "get_next") else feeds
+    for number, item in enumerate(items, 1):
+        where = f"The data's item {number}"
+        if not isinstance(item, Mapping | str):
+            raise InputError(f"{where} is a {type(item).__name__}. Yield dictionaries from input names to arrays.")
+        record = _from_json(item, where, columns)[1]
+        arrays = {role: array for role, value in record.items() if (array := as_array(value)) is not None}
+        texts = record[CONTENT] if isinstance(record[CONTENT], list | tuple) else ()
+        if texts and all(isinstance(text, str) for text in texts):
+            rows = zip(texts, *arrays.values(), strict=False)
+            yield from ((where, dict(zip([CONTENT, *arrays], row, strict=True))) for row in rows)
+        elif columns.tensors or CONTENT not in arrays:
+            yield where, record
+        else:
+            batch = [array if arrays[CONTENT].ndim > 1 else array[None] for array in arrays.values()]
+            for row in zip(*(np.atleast_1d(array).tolist() for array in batch), strict=False):
+                yield where, dict(zip(arrays, row, strict=True))
+
+
+def _tensor(cell: pa.Array) -> Any:
+    """A column's one row: as an array if it is one, since Python's lists of a picture are slow and large."""
+    if isinstance(cell.type, pa.FixedShapeTensorType) and not cell.null_count:
+        return cell.to_numpy_ndarray()[0]
+    values, shape = cell.storage if isinstance(cell, pa.ExtensionArray) else cell, []
+    while hasattr(values, "value_lengths") or isinstance(values, pa.FixedSizeListArray):
+        lengths = pa.compute.list_value_length(values).unique()
+        if len(lengths) != 1 or values.null_count:
+            return None
+        shape.append(lengths[0].as_py())
+        values = values.flatten()
+    return values.to_numpy(zero_copy_only=False).reshape(shape) if shape else cell[0].as_py()
+
+
+def _from_batches(batches: Iterable[pa.RecordBatch], chosen: dict[str, str], label: str, tensors: bool) -> Records:
+    def rows_of(part: pa.RecordBatch) -> Iterable[Record]:
+        if not tensors:
+            return part.select(list(chosen.values())).rename_columns(list(chosen)).to_pylist()
+        return ({role: _tensor(part[name][at : at + 1]) for role, name in chosen.items()} for at in range(len(part)))
+
     slices = (batch.slice(start, ROWS_AT_ONCE) for batch in batches for start in range(0, len(batch), ROWS_AT_ONCE))
-    rows = (
-        row for part in slices for row in part.select(list(chosen.values())).rename_columns(list(chosen)).to_pylist()
-    )
-    return ((f"{label}, row {number},", row) for number, row in enumerate(rows, 1))
+    return ((f"{label}, row {number},", row) for number, row in enumerate(chain.from_iterable(map(rows_of, slices)), 1))
 
 
 def _parquet(file: BinaryIO, label: str, columns: Columns) -> Records:
     with pa.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
         chosen = columns.choose(table.schema_arrow.names, label)
-        read = partial(table.iter_batches, ROWS_AT_ONCE, columns=list(chosen.values()), use_threads=False)
-        yield from _from_batches(
-            chain.from_iterable(read([group]) for group in range(table.num_row_groups)), chosen, label
-        )
+        at_once = TENSORS_AT_ONCE if columns.tensors else ROWS_AT_ONCE
+        read = partial(table.iter_batches, at_once, columns=list(dict.fromkeys(chosen.values())), use_threads=False)
+        batches = chain.from_iterable(read([group]) for group in range(table.num_row_groups))
+        yield from _from_batches(batches, chosen, label, columns.tensors)
 
 
 def _arrow(file: BinaryIO, label: str, columns: Columns) -> Records:
@@ -96,7 +147,7 @@ def _arrow(file: BinaryIO, label: str, columns: Columns) -> Records:
     file.seek(0)
     with (pa.ipc.open_file if is_file_format else pa.ipc.open_stream)(file) as reader:
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file_format else reader
-        yield from _from_batches(batches, columns.choose(reader.schema.names, label), label)
+        yield from _from_batches(batches, columns.choose(reader.schema.names, label), label, columns.tensors)
 
 
 def text_lines(file: BinaryIO, label: str, limit: int) -> Iterator[str]:
@@ -108,7 +159,7 @@ def text_lines(file: BinaryIO, label: str, limit: int) -> Iterator[str]:
 
 
 def _from_json(row: Any, where: str, columns: Columns) -> tuple[str, Record]:
-    if not isinstance(row, dict):
+    if not isinstance(row, Mapping):
         return where, {CONTENT: row}
     return where, {role: row[name] for role, name in columns.choose(row, where).items()}
 
@@ -161,7 +212,8 @@ def _table(file: BinaryIO, label: str, columns: Columns) -> Records:
         }
         is_list = plain(header[places[CONTENT]]) in (plain(columns.token_input), "input_ids", "messages")
         if CONTENT in cells:
-            yield where, {role: parse_json(cell, where) if is_list else cell for role, cell in cells.items()}
+            are_json = {role for role in cells if is_list or (columns.tensors and role != CONTENT)}
+            yield where, {role: parse_json(cell, where) if role in are_json else cell for role, cell in cells.items()}
 
 
 def _find_header(opening: list[str], columns: Columns) -> tuple[int, str, list[str]]:

@@ -5,25 +5,29 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Literal
+from itertools import chain, islice
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import xxhash
 
 from algorithms.sampling import TUNING_TOKENS
-from pipeline.settings import DEFAULT_SEQ_LEN, DEFAULT_TOKENS, GATE_TOKENS, Job
+from pipeline.settings import DEFAULT_SEQ_LEN, DEFAULT_TOKENS, DEFAULT_SAMPLES, GATE_SAMPLES, GATE_TOKENS, Data, Job
+from pipeline.spool import Example, Spool
 from pipeline.source import Source
 from pipeline.storage import redacted
 from shards.decoder import Decoder
 from shards.errors import InputError
+from shards.signature import Signature
 
-Rows = list[np.ndarray]
+Rows = list[Any]  # of token ids, or each an `Example`
+T = TypeVar("T")
 LEAST_KEPT = 1024  # calibration tokens that are never given to the gate
 # Tuning takes one row in so many, up to so many tokens.
 TUNING, TUNING_FOR_TARGET = (16, TUNING_TOKENS), (4, GATE_TOKENS)
 FEWEST_TO_SPLIT = 8  # with fewer rows, all calibrate, and choices are checked on those
 SHORTEST_ROW = 2  # one token to read and one to predict
+FEWEST_GATE_SAMPLES, MOST_VALIDATION_SAMPLES = 4, 256
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,10 @@ def count_tokens(rows: Rows) -> int:
     return sum(map(len, rows))
 
 
+def are_tensors(rows: Rows) -> bool:
+    return bool(rows) and isinstance(rows[0], Example)
+
+
 def row_length(job: Job, decoder: Decoder) -> int:
     if decoder.fixed_length and job.seq_len not in (None, decoder.fixed_length):
         raise InputError(f"The model only takes rows of {decoder.fixed_length} tokens. Leave out --seq-len.")
@@ -61,6 +69,8 @@ def row_length(job: Job, decoder: Decoder) -> int:
 
 
 def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int | None, calibrates: bool) -> Samples:
+    if isinstance(decoder, Signature):
+        return _choose_examples(job, source, decoder, vocabulary, calibrates)
     length = row_length(job, decoder)
     if not job.calibration and not job.validation:
         if given := decoder.named("given"):
@@ -76,8 +86,8 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
 
     tokenization = Tokenization(source, decoder, vocabulary, job.column)
 
-    def rows_of(url: str) -> Iterator[np.ndarray]:
-        rows = cut_into_rows(tokenization.documents(url), length, decoder.fixed_length or SHORTEST_ROW, url)
+    def rows_of(data: Data) -> Iterator[np.ndarray]:
+        rows = cut_into_rows(tokenization.documents(data), length, decoder.fixed_length or SHORTEST_ROW, _label(data))
         most_needed = (job.samples or DEFAULT_TOKENS // SHORTEST_ROW) + GATE_TOKENS
         return rows if job.shuffle is None else _shuffled(rows, job.shuffle, most_needed)
 
@@ -113,6 +123,48 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
     )
 
 
+def _choose_examples(job: Job, source: Source, signature: Signature, vocabulary: int | None, calibrates: bool) -> Samples:
+    if not job.calibration and not job.validation:
+        raise InputError("The model's inputs must come from data. Pass --validation DATA or --no-validate.")
+
+    from pipeline.feeds import Feeding
+
+    feeding, spool, wanted = Feeding(job, source, signature, vocabulary), Spool(), job.samples or DEFAULT_SAMPLES
+
+    def examples_of(data: Data) -> Iterator[Example]:
+        feeds = feeding.samples(data)
+        if (first := next(feeds, None)) is None:
+            raise InputError(f"{_label(data)} has no usable samples. Pass other data, or a reader that is not used up.")
+        examples = map(spool.add, chain([first], feeds))
+        return examples if job.shuffle is None else _shuffled(examples, job.shuffle, wanted + MOST_VALIDATION_SAMPLES)
+
+    examples = examples_of(job.calibration) if job.calibration and (calibrates or not job.validation) else iter([])
+    calibration, gate = list(islice(examples, wanted * calibrates)), []
+    if job.validate:
+        gate = list(
+            islice(examples_of(job.validation), MOST_VALIDATION_SAMPLES)
+            if job.validation
+            else islice(examples, GATE_SAMPLES)
+        )
+        # With no --samples to honour, calibration gives way to the gate.
+        share = min(GATE_SAMPLES, max(FEWEST_GATE_SAMPLES, (len(calibration) + len(gate)) // 4))
+        while not job.samples and not job.validation and len(gate) < min(share, len(calibration)):
+            gate.append(calibration.pop())
+        seen = {example.digest for example in calibration}
+        gate = [example for example in gate if example.digest not in seen]
+        if len(gate) < (fewest := 1 if job.validation else FEWEST_GATE_SAMPLES):
+            raise InputError(
+                f"Validation needs {fewest} or more samples that calibration did not use, and {len(gate)} are left. "
+                f"Add data, {'lower --samples, ' * bool(job.samples)}or pass other --validation DATA or --no-validate."
+            )
+    data: Any = "validation data" if job.validation else "held-out calibration rows"
+    return Samples(calibration, gate, data, signature.takes_batches)
+
+
+def _label(data: Data) -> str:
+    return data if isinstance(data, str) else "The data"
+
+
 def take_tokens(rows: Iterator[np.ndarray], tokens: int) -> Rows:
     taken = []
     while tokens > 0 and (row := next(rows, None)) is not None:
@@ -131,7 +183,7 @@ def cut_into_rows(documents: Iterable[np.ndarray], length: int, shortest: int, u
         raise InputError(f"{redacted(url)} has no usable rows: none has {shortest} tokens or more. Pass other data.")
 
 
-def _shuffled(rows: Iterable[np.ndarray], seed: int, count: int) -> Iterator[np.ndarray]:
+def _shuffled(rows: Iterable[T], seed: int, count: int) -> Iterator[T]:
     """A uniform draw from all the rows, of which only `count` are ever in memory."""
     draw = random.Random(seed)
     return iter(heapq.nsmallest(count, rows, key=lambda _: draw.random()))

@@ -48,6 +48,11 @@ class Source:
     def size(self) -> int:
         return sum(map(len, self.graphs.values())) + sum(self.data_sizes.values())
 
+    @property
+    def whole(self) -> tuple[Folder, list[str], list[str]]:
+        """What it takes to load it: its folder, all its files, and which of those are graphs."""
+        return self.folder, list(self.graphs | self.data_sizes), list(self.graphs)
+
     @cached_property
     def glimpses(self) -> dict[str, str]:
         return {name: self.folder.glimpse(name) for name in self.data_sizes}

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from pipeline.spool import Example
 from pipeline.storage import Folder, open_folder
 from shards.errors import DamagedError
 from shards.spec import Findings
@@ -22,17 +23,30 @@ SEAL_BYTES = 8
 HEADER_BYTES = 64
 IDS, NUMBERS = "\0ids", "\0numbers"  # no graph value has these names
 Row = dict[str, np.ndarray]
+Sample = np.ndarray | Example
 
 
 def key_of(*parts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())[:24]
 
 
-def key_of_rows(rows: Sequence[np.ndarray]) -> str:
+def key_of_rows(rows: Sequence[Sample]) -> str:
     return key_of([xxhash.xxh3_128_hexdigest(row.tobytes()) for row in rows])
 
 
-def in_batches(rows: Sequence[np.ndarray], stacked: bool = False, only: Iterable[int] | None = None) -> list[list[Row]]:
+@dataclass(frozen=True)
+class Batch:
+    """Runs of the model. Their arrays are put together only when they are wanted."""
+
+    rows: Sequence[Sample]
+    runs: list[list[int]]
+
+    def __iter__(self) -> Iterator[Row]:
+        for run in self.runs:
+            yield {IDS: np.stack([np.asarray(self.rows[number]) for number in run]), NUMBERS: np.array(run)}
+
+
+def in_batches(rows: Sequence[Sample], stacked: bool = False, only: Iterable[int] | None = None) -> list[Batch]:
     """The rows, or `only` those of some numbers.
 
     Short rows share a batch, so that Gram updates and transfers stay large. Rows of one length may also be `stacked`
@@ -51,14 +65,15 @@ def in_batches(rows: Sequence[np.ndarray], stacked: bool = False, only: Iterable
             runs.append([])
         runs[-1].append(number)
         tokens += len(rows[number])
-    return [[{IDS: np.stack([rows[n] for n in run]), NUMBERS: np.array(run)} for run in runs] for runs in batches]
+    return [Batch(rows, runs) for runs in batches]
 
 
-def lengths_of(batch: Sequence[Row]) -> list[int]:
-    return [len(ids) for run in batch for ids in run[IDS]]
+def lengths_of(batch: Iterable[Row]) -> list[int]:
+    """Of its rows of tokens. Samples of tensors have none."""
+    return [len(ids) for run in batch if run[IDS].ndim > 1 for ids in run[IDS]]
 
 
-def _form(row: np.ndarray) -> tuple[int, np.dtype]:
+def _form(row: Sample) -> tuple[int, np.dtype]:
     return len(row), row.dtype
 
 
@@ -89,9 +104,9 @@ class Lane:
         file = io.BytesIO(content)
         return [{name: np.load(file) for name in names} for names in json.loads(file.readline())]
 
-    def fill(self, batches: Sequence[Sequence[Row]]) -> None:
+    def fill(self, batches: Sequence[Iterable[Row]]) -> None:
         for index, batch in enumerate(batches):
-            self.put(0, index, batch)
+            self.put(0, index, list(batch))
 
     def complete_cuts(self) -> set[int]:
         names = self.folder.listing(deep=True)

@@ -8,6 +8,8 @@ from itertools import islice
 import numpy as np
 
 from algorithms.divergence import Divergence
+from algorithms.fidelity import Fidelity
+from shards.signature import Signature
 from pipeline.context import Context, arriving
 from pipeline.fleet import Cost
 from pipeline.naming import DATA_FILE
@@ -45,12 +47,12 @@ class CompareTask:
     quantized: Head
     in_wave: bool = True
 
-    def run(self, context: Context) -> Divergence:
+    def run(self, context: Context) -> Divergence | Fidelity:
         original, quantized = (
             Runner(head.program, head.decoder, Reader(head.weights), context.cpu, quantized=head is self.quantized)
             for head in (self.original, self.quantized)
         )
-        total = Divergence()
+        total, fidelity, decoder = Divergence(), Fidelity(), self.original.decoder
         with (
             arriving(self.original.lane, self.span.start, context) as expected,
             arriving(self.quantized.lane, self.span.start, context) as actual,
@@ -61,14 +63,12 @@ class CompareTask:
                     carried = tuple(
                         {name: value for name, value in row.items() if name not in (IDS, NUMBERS)} for row in rows
                     )
-                    total += comparing.compare_heads(
-                        rows[0][IDS][0],
-                        (original, quantized),
-                        carried,
-                        self.original.decoder.output,
-                        context.cpu.threads,
-                    )
-        return total
+                    ids, runners = rows[0][IDS], (original, quantized)
+                    if isinstance(decoder, Signature):
+                        fidelity += comparing.compare_last_shards(ids, runners, carried, decoder.output)
+                    else:
+                        total += comparing.compare_heads(ids[0], runners, carried, decoder.output, context.cpu.threads)
+        return fidelity if isinstance(decoder, Signature) else total
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,26 @@ class WholeModelTask:
                 return steps, [list(islice(load().greedy(ids), GENERATED_TOKENS)) for ids in self.prompts]
             except RefusedError:  # the samples only illustrate; a tokenizer that does not fit is no fault of the model
                 return steps, []
+
+
+@dataclass(frozen=True)
+class OutputsTask:
+    """All of a whole model's outputs, for each of a few samples."""
+
+    label: str
+    cost: Cost
+    folder: Folder
+    files: Sequence[str]
+    graphs: Sequence[str]
+    qdq_level: int
+    decoder: Decoder
+    samples: Sequence[np.ndarray]
+    in_wave: bool = False
+
+    def run(self, context: Context) -> list[dict[str, np.ndarray]]:
+        with self.folder.on_disk(self.files) as directory:
+            model = WholeModel([directory / name for name in self.graphs], self.decoder, context.cpu, self.qdq_level)
+            return [model.outputs(sample) for sample in self.samples]
 
 
 @dataclass(frozen=True)

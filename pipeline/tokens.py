@@ -12,6 +12,7 @@ from pipeline import records
 from pipeline.chat import ChatTemplate
 from pipeline.datafiles import read_records
 from pipeline.records import CONTENT, MASK, Columns, Record
+from pipeline.settings import Data
 from pipeline.source import Source
 from shards.decoder import TOKENS, Decoder
 from shards.errors import InputError
@@ -26,19 +27,21 @@ class Tokenization:
         self._columns = Columns(column, decoder.named("tokens")[0], decoder.named("positions", "zeros", "given"))
         self._required = decoder.named("given")
 
-    def documents(self, url: str) -> Iterator[np.ndarray]:
-        for where, record in read_records(url, self._columns):
+    def documents(self, data: Data) -> Iterator[np.ndarray]:
+        for where, record in read_records(data, self._columns):
             ids = self._ids(record, where)
             kept = self._real_tokens(ids, record, where)
             row = self._with_inputs(ids.astype(np.int32), record, where)[kept]
-            ids = ids[kept]
-            wrong = ids[(ids < 0) | (ids >= (self._vocabulary or 2**31))]
-            if len(wrong):
-                raise InputError(
-                    f"{where} has the token id {wrong[0]}, outside the model's vocabulary of {self._vocabulary}. "
-                    "Tokenize it with this model's tokenizer."
-                )
+            self.check_ids(ids[kept], where)
             yield row
+
+    def check_ids(self, ids: np.ndarray, where: str) -> None:
+        wrong = ids[(ids < 0) | (ids >= (self._vocabulary or 2**31))]
+        if len(wrong):
+            raise InputError(
+                f"{where} has the token id {wrong[0]}, outside the model's vocabulary of {self._vocabulary}. "
+                "Tokenize it with this model's tokenizer."
+            )
 
     def _ids(self, record: Record, where: str) -> np.ndarray:
         content = record[CONTENT]
@@ -100,15 +103,15 @@ class Tokenization:
         return ChatTemplate(self._source)
 
     def _unpadded(self, ids: np.ndarray) -> slice:
-        real = np.flatnonzero(ids != self._pad)
+        real = np.flatnonzero(ids != self.pad)
         if not len(real):
             return slice(0)
         # Where one token both pads and starts a text, the last of the leading run is real.
-        start = max(0, real[0] - (self._pad == self._start))
+        start = max(0, real[0] - (self.pad == self._start))
         return slice(start, real[-1] + 1)
 
     @cached_property
-    def _pad(self) -> int | None:
+    def pad(self) -> int | None:
         configured = self._source.setting("pad_token_id")
         token = self._source.config("tokenizer_config.json").get("pad_token")
         if configured is not None or not token or TOKENIZER_FILE not in self._source.companions:

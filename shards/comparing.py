@@ -5,6 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from algorithms.divergence import Divergence, compare
+from algorithms.fidelity import Fidelity, compare_outputs, top1
+from shards.errors import InputError
+from shards.signature import LABEL
 from algorithms.tiles import tiles
 from shards.decoder import token_ids
 from shards.runtime import Runner
@@ -35,6 +38,20 @@ def compare_heads(
             logits.append(by_token(runner.run(ids[part], feeds, [output])[0][output], len(ids[part])))
         total += compare(logits[0], logits[1], following, threads)
     return total.as_one_row()
+
+
+def compare_last_shards(
+    sample: np.ndarray, runners: tuple[Runner, Runner], carried: tuple[Mapping[str, np.ndarray], ...], output: str
+) -> Fidelity:
+    """As `compare_heads`, for a sample of tensors."""
+    expected, actual = (r.run(sample, values, [output])[0][output] for r, values in zip(runners, carried, strict=True))
+    labels = sample[LABEL].reshape(-1) if LABEL in (sample.dtype.names or ()) else None
+    if labels is not None and len(labels) != len(top1(expected)):
+        raise InputError(
+            f"A sample has {len(labels)} labels, and the output {output!r} of shape {list(expected.shape)} calls for "
+            f"{len(top1(expected))}. Check --labels."
+        )
+    return compare_outputs(expected, actual, labels)
 
 
 def decode_divergence(model: WholeModel, ids: np.ndarray) -> Divergence:

@@ -22,6 +22,7 @@ class Input:
     dtype: np.dtype
     empty_shape: tuple[int, ...] = ()  # of a cache
     present: str | None = None  # the output that continues a cache
+    shape: tuple[int | str, ...] | None = None  # as declared, of an input that samples hold whole
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ ROTARY_TABLE_INPUT = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
 
 def token_inputs(graph: ir.Graph) -> list[ir.Value]:
     """The decoder's, and then any encoder's."""
-    integers = [value for value in _free_inputs(graph) if value.dtype and value.dtype.is_integer()]
-    unclaimed = [value for value in integers if _named_role(value) is None]
+    integers = [value for value in free_inputs(graph) if value.dtype and value.dtype.is_integer()]
+    unclaimed = [value for value in integers if named_role(value) is None]
     return [value for value in unclaimed if name_of(value).endswith("input_ids")] or unclaimed[:1]
 
 
 def main_output(graph: ir.Graph) -> ir.Value:
     named = [value for value in graph.outputs if value.name == "logits"]
-    return (named or [value for value in graph.outputs if _rank(value) != 4] or graph.outputs)[0]
+    return (named or [value for value in graph.outputs if rank(value) != 4] or graph.outputs)[0]
 
 
 def read_decoder(
@@ -29,17 +29,17 @@ def read_decoder(
     tokens = token_inputs(graph)
     if not tokens:
         raise _cannot_feed("The model takes no token ids")
-    caches = [value for value in _free_inputs(graph) if _rank(value) == 4 and _named_role(value) is None]
-    presents = _presents(graph, caches)
+    caches = [value for value in free_inputs(graph) if rank(value) == 4 and named_role(value) is None]
+    continued = presents(graph, caches)
     inputs = []
-    for value in _free_inputs(graph):
-        role = "tokens" if value in tokens else _named_role(value)
+    for value in free_inputs(graph):
+        role = "tokens" if value in tokens else named_role(value)
         if value.dtype is not None and value in caches:
-            shape = _empty_cache_shape(value, head_size)
-            inputs.append(Input(name_of(value), "cache", value.dtype.numpy(), shape, presents.get(value)))
-        elif value.dtype is not None and role is not None and (_rank(value) in (2, None) or role == "cached"):
+            shape = empty_cache_shape(value, head_size)
+            inputs.append(Input(name_of(value), "cache", value.dtype.numpy(), shape, continued.get(value)))
+        elif value.dtype is not None and role is not None and (rank(value) in (2, None) or role == "cached"):
             inputs.append(Input(name_of(value), role, value.dtype.numpy()))
-        elif value.dtype is not None and _rank(value) in (2, 3):
+        elif value.dtype is not None and rank(value) in (2, 3):
             inputs.append(Input(name_of(value), "given", value.dtype.numpy()))
         else:
             raise _cannot_feed(f"The model's input {value.name!r} {value.shape} cannot be derived from token ids")
@@ -57,19 +57,19 @@ def _cannot_feed(cause: str) -> InputError:
     return InputError(f"{cause}, so it cannot be calibrated or validated. Use --method rtn --no-validate.")
 
 
-def _free_inputs(graph: ir.Graph) -> list[ir.Value]:
+def free_inputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.inputs if not value.is_initializer()]
 
 
-def _rank(value: ir.Value) -> int | None:
+def rank(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
 
 
-def _named_role(value: ir.Value) -> Role | None:
+def named_role(value: ir.Value) -> Role | None:
     return next((role for word, role in ROLE_WORDS.items() if word in name_of(value).lower()), None)
 
 
-def _presents(graph: ir.Graph, caches: list[ir.Value]) -> dict[ir.Value, str]:
+def presents(graph: ir.Graph, caches: list[ir.Value]) -> dict[ir.Value, str]:
     """Pair caches with outputs by the usual names or, failing that, by order."""
     outputs = [name_of(value) for value in graph.outputs if value is not main_output(graph)]
     usual = [name_of(value).replace("past_key_values", "present").replace("past", "present") for value in caches]
@@ -77,7 +77,7 @@ def _presents(graph: ir.Graph, caches: list[ir.Value]) -> dict[ir.Value, str]:
     return dict(zip(caches, names, strict=True)) if len(names) == len(caches) else {}
 
 
-def _empty_cache_shape(cache: ir.Value, head_size: int | None) -> tuple[int, ...]:
+def empty_cache_shape(cache: ir.Value, head_size: int | None) -> tuple[int, ...]:
     assert cache.shape is not None
     _, heads, length, size = cache.shape
     known_size = size if isinstance(size, int) else _attention_head_size(cache) or head_size

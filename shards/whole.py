@@ -39,6 +39,13 @@ class WholeModel:
             past.update((name, new) for name, new in zip(caches, presents, strict=True) if new.size or not start)
         return by_token(logits, len(part))
 
+    def outputs(self, sample: np.ndarray) -> dict[str, np.ndarray]:
+        """Every array but the caches, for a sample of tensors."""
+        names = [spec.name for spec in self._session.get_outputs() if spec.name not in self.decoder.caches.values()]
+        with explained():
+            results = self._session.run(names, self.decoder.feeds(sample, self._inputs) | self._encoded(sample, 0))
+        return {name: result for name, result in zip(names, results, strict=True) if _is_numeric(result)}
+
     def greedy(self, ids: np.ndarray) -> Iterator[int]:
         """The likeliest token after `ids`, and after that one, for as long as the context lasts."""
         past: Cache | None = {} if self.steps else None
@@ -68,3 +75,7 @@ def by_token(logits: np.ndarray, tokens: int) -> np.ndarray:
     if len(rows) != tokens:
         raise InputError("The model does not predict at every position, so it cannot be validated. Use --no-validate.")
     return rows
+
+
+def _is_numeric(result: object) -> bool:
+    return isinstance(result, np.ndarray) and result.dtype.kind in "biuf"
