@@ -27,12 +27,12 @@ def ranking_of(members: Sequence[Member]) -> dict[str, Any]:
     gates = [gate for member in members if (gate := member.report["validation"])]
     # One float model on one set of tokens has one perplexity, whatever it is compared with.
     comparable = all(
-        gate["tokens"] == gates[0]["tokens"]
+        _basis(gate) == _basis(gates[0])
         and abs((gate["float_perplexity"] or 0) / (gates[0]["float_perplexity"] or 1) - 1) < 1e-3
         for gate in gates[1:]
     )
-    rows = sorted(map(_row, members), key=lambda row: (row["kl"] is None, row["kl"], row["bytes"]))
-    ranked = [{"rank": None if row["kl"] is None else rank} | row for rank, row in enumerate(rows, 1)]
+    rows = sorted(map(_row, members), key=lambda row: (_distance(row), row["bytes"]))
+    ranked = [{"rank": None if row["top1_agreement"] is None else rank} | row for rank, row in enumerate(rows, 1)]
     return {"format_version": 1, "comparable": comparable, "ranking": ranked}
 
 
@@ -65,8 +65,18 @@ def is_package(file: BinaryIO) -> bool:
     return False
 
 
+def _basis(gate: Mapping[str, Any]) -> tuple[Any, ...]:
+    return gate["tokens"], *((gate["outputs"] or {}).get(name) for name in ("name", "samples", "float_accuracy"))
+
+
+def _distance(row: Mapping[str, Any]) -> tuple[int, float]:
+    return (0, row["kl"]) if row["kl"] is not None else (1, -row["snr_db"]) if "snr_db" in row else (2, 0)
+
+
 def _row(member: Member) -> dict[str, Any]:
     report, gate = member.report, member.report["validation"] or {}
     bits = report["mix"]["mean_bits"] if report["mix"] else report["settings"]["bits"]
     row = {"model": member.name, "method": report["settings"]["method"], "bits": bits, "bytes": report["output_bytes"]}
+    if gate.get("outputs"):
+        row["snr_db"] = gate["outputs"]["snr_db"]
     return row | {name: gate.get(name) for name in ("kl", "kl_standard_error", "top1_agreement", "perplexity")}

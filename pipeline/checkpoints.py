@@ -10,7 +10,7 @@ from pipeline.delivery import described
 from pipeline.samples import Samples
 from pipeline.settings import Job
 from pipeline.source import Source
-from pipeline.store import Row, WorkStore, in_batches, key_of, key_of_rows
+from pipeline.store import Batch, WorkStore, in_batches, key_of, key_of_rows
 from pipeline.wave import Route
 from shards.errors import InputError
 
@@ -20,7 +20,7 @@ SOLVE_SETTINGS = ("method", "bits", "block_size", "symmetric", "head_bits", "sch
 OUTPUT_SETTINGS = (*SOLVE_SETTINGS, "layout", "max_file_size", "accuracy_level", "validate", "max_kl")
 # These enter a key only when they are set, so that a new setting leaves every stored key as it is.
 RARE_SOLVE_SETTINGS = ("zero_points", "override")
-RARE_OUTPUT_SETTINGS = ("budget_bits", "target_kl")
+RARE_OUTPUT_SETTINGS = ("min_snr", "min_agreement", "budget_bits", "target_kl")
 
 
 def settings_of(job: Job, names: tuple[str, ...]) -> dict[str, Any]:
@@ -92,5 +92,5 @@ class Checkpoints:
         tuning = in_batches(rows, self._stacked, held)[:1]
         return self._route(key_of(self._solve_key, self._stacked), fitted + tuning, len(fitted))
 
-    def _route(self, key: str, batches: list[list[Row]], fitted: int = 0) -> Route:
+    def _route(self, key: str, batches: list[Batch], fitted: int = 0) -> Route:
         return Route(self._store.lane(key, len(batches)), batches, fitted)

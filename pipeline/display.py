@@ -31,12 +31,19 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
 
 def summary_lines(report: Report, where: str) -> Iterator[str]:
     yield f"Size     {size(report.source_bytes)} -> {size(report.output_bytes)}"
-    if report.calibration:
+    if report.calibration and not report.calibration.tokens:
+        yield f"Data     {report.calibration.rows:,} calibration samples"
+    elif report.calibration:
         yield f"Data     {report.calibration.tokens:,} calibration tokens in {report.calibration.rows} rows"
     if report.mix:
         yield f"Widths   {report.mix.mean_bits:.2f} bits for each weight, on average"
     if (gate := report.validation) is None:
         yield "Quality  not validated"
+    elif found := gate.outputs:
+        yield f"Quality  signal-to-noise {found.snr_db:.1f} dB, top-1 agreement {gate.top1_agreement:.1%}" + (
+            "" if found.accuracy is None else f", accuracy {found.float_accuracy:.1%} -> {found.accuracy:.1%}"
+        )
+        yield f"         of {printable(found.name)}, on {found.samples:,} samples ({gate.data})"
     else:
         perplexity = " -> ".join(f"{value or float('inf'):.2f}" for value in (gate.float_perplexity, gate.perplexity))
         yield f"Quality  KL {gate.kl:.4f}, top-1 agreement {gate.top1_agreement:.1%}, perplexity {perplexity}"

@@ -36,7 +36,7 @@ class InputColumns(Columns):
         return tuple(map(plain, [self.named] if self.named else usual))
 
     def choose(self, names: Iterable[str], where: str) -> dict[str, str]:
-        names, chosen = list(names), {}
+        names, chosen = list(names), dict[str, str]()
         needs = {CONTENT: self.wanted} | {spec.name: _spellings(spec) for spec in self.inputs[1:]}
         for (role, spellings), spec in zip(needs.items(), self.inputs, strict=True):
             for spelling in reversed(spellings):

@@ -12,11 +12,9 @@ import onnx_ir as ir
 import onnxruntime
 
 from algorithms.divergence import Divergence
-from pipeline import costs, machine, units
-from pipeline.plan import Plan, decoder_of, signature_of
-from shards.signature import Signature
 from algorithms.fidelity import Fidelity, compare_outputs
-from pipeline import output_gate
+from pipeline import costs, machine, output_gate, units
+from pipeline.plan import Plan, decoder_of, signature_of
 from pipeline.prompts import Prompts
 from pipeline.report import File, Generation, ShardCheck, Validation
 from pipeline.samples import Rows, Samples, count_tokens
@@ -32,6 +30,7 @@ from shards import graph, views
 from shards.decoder import Decoder
 from shards.extraction import Extractor
 from shards.probing import Probe
+from shards.signature import Signature
 from shards.spec import result_key
 
 # One model on one text should agree with itself. Rounding activations to int8 gives about a hundredth of this.
@@ -238,7 +237,9 @@ def _check_whole_model(samples: Samples, stitched: Stitched, crew: Crew) -> tupl
     tasks = [WholeModelTask("the whole model", cost, *stitched.whole, qdq_level, decoder, longest, prompts.rows)]
     cost = costs.whole_model_cost(source.size)
     if prompts.rows and source.size <= LARGEST_FLOAT_SAMPLED and cost.memory <= room:
-        tasks.append(WholeModelTask("the float model", cost, *source.whole, qdq_level, plan.decoder, None, prompts.rows))
+        tasks.append(
+            WholeModelTask("the float model", cost, *source.whole, qdq_level, plan.decoder, None, prompts.rows)
+        )
     (steps, quantized), *original = crew.run("Decoding", tasks)
     check = "cached steps against a full pass" if steps.tokens else "loaded and ran; no cache to step with"
     return check, steps, prompts.generations(original[0][1] if original else [], quantized)

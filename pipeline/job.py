@@ -23,7 +23,7 @@ from pipeline.naming import Naming
 from pipeline.plan import Plan, Planner
 from pipeline.progress import Progress
 from pipeline.report import File, Report, Validation
-from pipeline.samples import Samples, choose_samples, count_tokens
+from pipeline.samples import Samples, are_tensors, choose_samples, count_tokens
 from pipeline.scheduler import OutOfMemoryError
 from pipeline.sensitivity import losses_of
 from pipeline.sequential import Corrector
@@ -249,7 +249,10 @@ class _Run:
         self.progress.say(f"Plan: {len(plan.parts)} shards, {sizes}, about {units.size(plan.worker_bytes)} a worker")
         if rows := len(self.samples.calibration):
             shortfall = f" (the data has no more; --samples is {self.job.samples})" * (rows < (self.job.samples or 0))
-            self.progress.say(f"Calibration: {self._load.calibration_tokens:,} tokens in {rows} rows{shortfall}")
+            amount = f"{self._load.calibration_tokens:,} tokens in {rows} rows"
+            self.progress.say(
+                f"Calibration: {f'{rows} samples' if are_tensors(self.samples.calibration) else amount}{shortfall}"
+            )
 
     def _report(
         self,

@@ -9,6 +9,9 @@ from pipeline.settings import OPPOSITES, Job, flag
 
 METAVARS = {
     "column": "NAME",
+    "labels": "COLUMN",
+    "min_snr": "DB",
+    "min_agreement": "SHARE",
     "calibration": "DATA",
     "validation": "DATA",
     "work": "URL",

@@ -21,6 +21,7 @@ from shards.errors import InputError
 from shards.interface import read_decoder
 from shards.inventory import Precision, take_inventory
 from shards.rewriting import rewrite
+from shards.signature import is_language_model, read_signature
 from shards.spec import Shard, Step
 from shards.stitching import stitched_size
 
@@ -95,14 +96,13 @@ class Planner:
         self.vocabulary = self._inventory.vocabulary
         self.decoder = None
         self.reads_rows = job.calibrated or job.mixed or self.halves
+        predicts = is_language_model(self._view.graph, self._inventory.head is not None)
         if self.reads_rows or job.validate:
-            self.decoder = decoder_of(self._view, source)
-        if job.mixed and self._inventory.head is None:
-            raise InputError("The model has no output head to predict tokens, so widths cannot be mixed by their cost.")
-        if job.validate and self._inventory.head is None:
-            raise InputError(
-                "The model has no output head to predict tokens, so it cannot be validated. Use --no-validate."
-            )
+            self.decoder = (decoder_of if predicts else signature_of)(self._view, source)
+        if job.mixed and not predicts:
+            raise InputError("Widths are mixed by their cost to a language model's output head, and this is not one.")
+        if job.labels and predicts:
+            raise InputError("--labels is for classifiers, and this is a language model. Use --target-kl.")
 
     def plan(self, load: Workload, memory: int, solved: Collection[range] = ()) -> Plan:
         """A shard is a layer, halved until it fits `memory`, and as an earlier run halved it if that was `solved`."""
@@ -144,6 +144,11 @@ def decoder_of(view: ir.Model, source: Source) -> Decoder:
     return read_decoder(
         view.graph, source.setting("head_size", "head_dim"), limit, source.setting("decoder_start_token_id")
     )
+
+
+def signature_of(view: ir.Model, source: Source) -> Decoder:
+    limit = source.setting("max_position_embeddings", "max_target_positions")
+    return read_signature(view.graph, source.setting("head_size", "head_dim"), limit)
 
 
 def _float_type(graph: ir.Graph) -> ir.DataType | None:

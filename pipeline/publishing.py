@@ -125,7 +125,9 @@ def _listed_in(earlier_report: bytes) -> list[str]:
 
 
 def _commit_message(report: Report) -> str:
-    quality = f"KL {report.validation.kl:.3g}" if report.validation else "not validated"
+    quality = "not validated"
+    if gate := report.validation:
+        quality = f"SNR {gate.outputs.snr_db:.1f} dB" if gate.outputs else f"KL {gate.kl:.3g}"
     return f"Quantize with shardquant ({report.settings['method']}, {quality})"
 
 

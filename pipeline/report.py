@@ -44,7 +44,7 @@ class ShardResult(Section):
 
 class Tokens(Section):
     rows: int
-    tokens: int
+    tokens: int  # 0 if the rows are samples of tensors
 
 
 class Mix(Section):
@@ -81,6 +81,18 @@ class Generation(Section):
     quantized: str
 
 
+class Outputs(Section):
+    """The figures of a model that is not a language model. A signal-to-noise ratio is null if it is not finite."""
+
+    name: str  # of the main output
+    samples: int
+    snr_db: float | None
+    min_snr_db: float
+    other_snr_db: dict[str, float | None] = {}
+    accuracy: float | None = None  # with --labels
+    float_accuracy: float | None = None
+
+
 class Validation(Section):
     """A figure is null if it is not finite, or, for `decode_kl`, if `decode_check` says that it was not taken."""
 
@@ -101,6 +113,7 @@ class Validation(Section):
     onnxruntime: str
     shard_checks: list[ShardCheck] = []
     generations: list[Generation] = []
+    outputs: Outputs | None = None  # in place of the tokens, the KL and the perplexities
 
 
 class Report(Section):

@@ -6,7 +6,7 @@ from typing import Any
 from pipeline import checkpoints
 from pipeline.plan import Plan
 from pipeline.report import ShardResult, Tokens, WeightResult
-from pipeline.samples import Rows, count_tokens
+from pipeline.samples import Rows, are_tensors, count_tokens
 from pipeline.settings import Job
 from pipeline.store import Solution
 from shards.spec import Findings, Shard
@@ -19,7 +19,7 @@ def settings_of(job: Job) -> dict[str, Any]:
 
 
 def tokens_of(rows: Rows) -> Tokens | None:
-    return Tokens(rows=len(rows), tokens=count_tokens(rows)) if rows else None
+    return Tokens(rows=len(rows), tokens=0 if are_tensors(rows) else count_tokens(rows)) if rows else None
 
 
 def shard_results(plan: Plan, solved: Mapping[range, Solution], resumed: Collection[range]) -> list[ShardResult]:

@@ -12,9 +12,9 @@ import numpy as np
 import xxhash
 
 from algorithms.sampling import TUNING_TOKENS
-from pipeline.settings import DEFAULT_SEQ_LEN, DEFAULT_TOKENS, DEFAULT_SAMPLES, GATE_SAMPLES, GATE_TOKENS, Data, Job
-from pipeline.spool import Example, Spool
+from pipeline.settings import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, DEFAULT_TOKENS, GATE_SAMPLES, GATE_TOKENS, Data, Job
 from pipeline.source import Source
+from pipeline.spool import Example, Spool
 from pipeline.storage import redacted
 from shards.decoder import Decoder
 from shards.errors import InputError
@@ -123,7 +123,9 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
     )
 
 
-def _choose_examples(job: Job, source: Source, signature: Signature, vocabulary: int | None, calibrates: bool) -> Samples:
+def _choose_examples(
+    job: Job, source: Source, signature: Signature, vocabulary: int | None, calibrates: bool
+) -> Samples:
     if not job.calibration and not job.validation:
         raise InputError("The model's inputs must come from data. Pass --validation DATA or --no-validate.")
 

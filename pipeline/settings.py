@@ -1,10 +1,10 @@
 """The one settings model behind the flags, the YAML file and the Python call."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, get_args
 
 from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
@@ -18,12 +18,27 @@ from shards.overrides import Override
 DEFAULT_TOKENS = 32_768
 DEFAULT_SEQ_LEN = 512
 GATE_TOKENS = 4096
+DEFAULT_SAMPLES, GATE_SAMPLES = 128, 64  # for a model that is not a language model
 # A switch's other spelling, as a flag and in a job file.
 OPPOSITES = {"symmetric": "asymmetric", "validate": "no_validate"}
 
 
 def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class DataReader(Protocol):
+    """As onnxruntime's CalibrationDataReader."""
+
+    def get_next(self) -> Mapping[str, Any] | None: ...
+
+
+def _as_data(value: Any) -> Any:
+    value = _path_as_text(value)
+    is_stream = isinstance(value, Iterable) and not isinstance(value, Mapping | bytes) and not hasattr(value, "dtype")
+    if not (value is None or is_stream or hasattr(value, "get_next")) or (isinstance(value, str | list) and not value):
+        raise ValueError("give a location, an iterable of feed dictionaries, or an object with get_next()")
+    return value
 
 
 def _as_choice(value: Any) -> Any:
@@ -40,7 +55,9 @@ def _as_overrides(value: Any) -> Any:
 
 if TYPE_CHECKING:
     MethodName = str
+    Data = str | Iterable[Mapping[str, Any] | str] | DataReader
 else:
+    Data = Annotated[Any, BeforeValidator(_as_data)]
     MethodName = Literal[tuple(METHODS)]
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Choice = BeforeValidator(_as_choice)
@@ -52,7 +69,7 @@ class Job:
 
     model: Location = Field(description="An .onnx file, a folder that holds one, or a safetensors checkpoint.")
     output: Location = Field(description="The folder to write.")
-    calibration: Location | None = Field(
+    calibration: Data | None = Field(
         None, description="Parquet, Arrow, JSON, CSV or plain text: a file, folder or glob."
     )
     column: str | None = Field(None, description="The data's column.  [default: input_ids, text or messages]")
@@ -84,14 +101,14 @@ class Job:
         None,
         ge=1,
         le=1_000_000,
-        description=f"Rows to calibrate on.  [default: those that make {DEFAULT_TOKENS:,} tokens]",
+        description=f"Rows to calibrate on.  [default: {DEFAULT_TOKENS:,} tokens, or {DEFAULT_SAMPLES} samples]",
     )
     seq_len: int | None = Field(
         None, ge=2, le=131_072, description=f"Longer rows are cut into several.  [default: {DEFAULT_SEQ_LEN}]"
     )
     shuffle: int | None = Field(None, ge=0, description="Draw rows at random with this seed, not from the start.")
     validate: bool = Field(True, description="Compare the result with the original before delivering it.")
-    validation: Location | None = Field(
+    validation: Data | None = Field(
         None, description="Data to validate on.  [default: the rows after the calibration rows]"
     )
     max_kl: float = Field(1.0, ge=0, allow_inf_nan=False, description="The mean KL above which validation fails.")
@@ -122,6 +139,13 @@ class Job:
     target_kl: float | None = Field(
         None, gt=0, allow_inf_nan=False, description="Mix widths, to the smallest model with at most this KL."
     )
+    min_snr: float = Field(
+        6.0,
+        allow_inf_nan=False,
+        description="For a model that is not an LLM: the least output SNR.",
+    )
+    min_agreement: float = Field(0.5, ge=0, le=1, description="The least top-1 agreement of such a model's logits.")
+    labels: str | None = Field(None, min_length=1, description="The column of class numbers, to measure accuracy with.")
 
     @model_validator(mode="wrap")
     @classmethod
@@ -197,7 +221,7 @@ def flag(name: str) -> str:
 
 def _explain(problem: Mapping[str, Any]) -> str:
     name = str(problem["loc"][0])
-    if problem["type"].startswith("missing") or problem["input"] == "":
+    if problem["type"].startswith("missing") or (isinstance(problem["input"], str) and not problem["input"]):
         return f"{flag(name)} is missing; give it as an argument or in --config."
     if problem["type"] == "unexpected_keyword_argument":
         nearest = get_close_matches(name, [field.name for field in fields(Job)], n=1)

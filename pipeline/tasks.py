@@ -9,7 +9,6 @@ import numpy as np
 
 from algorithms.divergence import Divergence
 from algorithms.fidelity import Fidelity
-from shards.signature import Signature
 from pipeline.context import Context, arriving
 from pipeline.fleet import Cost
 from pipeline.naming import DATA_FILE
@@ -21,6 +20,7 @@ from shards.decoder import Decoder
 from shards.errors import RefusedError
 from shards.probing import Probe
 from shards.runtime import Runner
+from shards.signature import Signature
 from shards.spec import Program
 from shards.tensors import Reader
 from shards.whole import WholeModel

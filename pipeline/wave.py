@@ -10,7 +10,7 @@ from pipeline.plan import Part, Plan
 from pipeline.shard_task import Pass, ShardTask
 from pipeline.source import Source
 from pipeline.stage import Crew
-from pipeline.store import Arrays, Lane, Row, Solutions, lengths_of
+from pipeline.store import Arrays, Batch, Lane, Solutions, lengths_of
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Route:
     """A lane, and the batches that enter it."""
 
     lane: Lane
-    batches: Sequence[Sequence[Row]]
+    batches: Sequence[Batch]
     fitted: int = 0  # how many of them are to calibrate on; any other is for tuning
 
     @property

@@ -6,11 +6,11 @@ import numpy as np
 
 from algorithms.divergence import Divergence, compare
 from algorithms.fidelity import Fidelity, compare_outputs, top1
-from shards.errors import InputError
-from shards.signature import LABEL
 from algorithms.tiles import tiles
 from shards.decoder import token_ids
+from shards.errors import InputError
 from shards.runtime import Runner
+from shards.signature import LABEL
 from shards.whole import Cache, WholeModel, by_token
 
 TOKENS_AT_ONCE = 128

@@ -18,7 +18,9 @@ def save(folder, nodes, inputs, outputs, weights):
         [numpy_helper.from_array(array, name) for name, array in weights.items()],
     )
     folder.mkdir()
-    onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), folder / "model.onnx")
+    onnx.save(
+        helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), folder / "model.onnx"
+    )
     return folder
 
 

@@ -17,11 +17,11 @@ from pipeline.samples import choose_samples
 from pipeline.source import open_source
 from pipeline.store import in_batches
 from tests.helpers import digests, run, session, write_rows
-from tests.other_graphs import WORDS, picture_classifier, pictures, save, text_classifier, write_pictures, drawn
+from tests.other_graphs import WORDS, drawn, picture_classifier, pictures, save, text_classifier, write_pictures
 
 
 @pytest.fixture
-def model(tmp_path):
+def classifier(tmp_path):
     return picture_classifier(tmp_path / "model")
 
 
@@ -33,7 +33,7 @@ class Reader:
         return next(self._feeds, None)
 
 
-def test_every_kind_of_data_gives_the_same_model(model, tmp_path):
+def test_every_kind_of_data_gives_the_same_model(classifier, tmp_path):
     pixels = pictures(40)
     (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"Pixels": row.tolist()}) for row in pixels))
     kinds = {
@@ -44,29 +44,40 @@ def test_every_kind_of_data_gives_the_same_model(model, tmp_path):
         "batches": ({"pixels": batch.astype(np.float64), "unused": "text"} for batch in np.split(pixels, 5)),
         "reader": Reader({"pixels": row[None]} for row in pixels),
     }
-    reports = [run(model, tmp_path / name, data) for name, data in kinds.items()]
+    reports = [run(classifier, tmp_path / name, data) for name, data in kinds.items()]
     assert {(report.calibration.rows, report.validation.outputs.samples) for report in reports} == {(30, 10)}
     assert all(digests(tmp_path / name) == digests(tmp_path / "tensors") for name in kinds)
 
 
 @pytest.mark.parametrize("settings", [{}, {"method": "awq"}, {"schedule": "sequential"}])
-def test_the_gate_gives_the_figures_of_the_saved_model(model, tmp_path, settings):
+def test_the_gate_gives_the_figures_of_the_saved_model(classifier, tmp_path, settings):
     held = pictures(32, seed=1)
-    report = run(model, tmp_path / "out", [{"pixels": pictures(128)}], validation=[{"pixels": held}], accuracy_level=0, **settings)
-    expected, actual = (session(folder).run(["logits"], {"pixels": held})[0] for folder in (model, tmp_path / "out"))
+    report = run(
+        classifier,
+        tmp_path / "out",
+        [{"pixels": pictures(128)}],
+        validation=[{"pixels": held}],
+        accuracy_level=0,
+        **settings,
+    )
+    expected, actual = (
+        session(folder).run(["logits"], {"pixels": held})[0] for folder in (classifier, tmp_path / "out")
+    )
     found = report.validation
-    assert found.outputs.snr_db == pytest.approx(10 * np.log10(expected.var() / ((actual - expected) ** 2).mean()), abs=0.01)
+    assert found.outputs.snr_db == pytest.approx(
+        10 * np.log10(expected.var() / ((actual - expected) ** 2).mean()), abs=0.01
+    )
     assert found.top1_agreement == (expected.argmax(1) == actual.argmax(1)).mean()
     assert 10 < found.outputs.other_snr_db["features"] < 40
 
 
-def test_a_broken_model_fails_and_a_sound_one_is_shown_everywhere(model, tmp_path):
+def test_a_broken_model_fails_and_a_sound_one_is_shown_everywhere(classifier, tmp_path):
     data = write_pictures(tmp_path / "data.parquet", pictures(64))
     with pytest.raises(GateError, match=r"signal-to-noise ratio of .* --min-snr"):
-        run(model, tmp_path / "out", data, method="rtn", bits=2, block_size=64, symmetric=True)
+        run(classifier, tmp_path / "out", data, method="rtn", bits=2, block_size=64, symmetric=True)
     assert not (tmp_path / "out/model.onnx").exists()
-    report = run(model, tmp_path / "out", data)
-    run(model, tmp_path / "wide", data, bits=8)
+    report = run(classifier, tmp_path / "out", data)
+    run(classifier, tmp_path / "wide", data, bits=8)
     ranking = package([tmp_path / "out", tmp_path / "wide"], tmp_path / "all.zip")["ranking"]
     assert [(row["rank"], row["model"]) for row in ranking] == [(1, "wide"), (2, "out")]
     texts = [
@@ -96,9 +107,9 @@ def test_an_offset_does_not_hide_a_model_that_ignores_its_input():
         ({"pixels": pictures(3)}, "Validation needs 4 or more samples"),
     ],
 )
-def test_data_that_does_not_fit_is_refused(model, tmp_path, feed, message):
+def test_data_that_does_not_fit_is_refused(classifier, tmp_path, feed, message):
     with pytest.raises(InputError, match=message):
-        run(model, tmp_path / "out", [feed])
+        run(classifier, tmp_path / "out", [feed])
 
 
 def test_text_and_padded_ids_give_the_same_model(tmp_path):
@@ -121,10 +132,10 @@ def test_rows_are_grouped_for_a_fixed_batch(tmp_path):
     assert (report.calibration.rows, report.validation.outputs.samples) == (12, 4)
 
 
-def test_a_language_model_takes_python_feeds(tiny, tmp_path):
+def test_a_language_model_takes_python_feeds(model, tmp_path):
     ids = np.random.default_rng(0).integers(3, 100, (8, 32))
-    run(tiny, tmp_path / "file", write_rows(tmp_path / "ids.parquet", ids.tolist()), validate=False)
-    run(tiny, tmp_path / "python", Reader({"input_ids": batch} for batch in np.split(ids, 2)), validate=False)
+    run(model, tmp_path / "file", write_rows(tmp_path / "ids.parquet", ids.tolist()), validate=False)
+    run(model, tmp_path / "python", Reader({"input_ids": batch} for batch in np.split(ids, 2)), validate=False)
     assert digests(tmp_path / "file") == digests(tmp_path / "python")
 
 
