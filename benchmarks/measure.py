@@ -1,5 +1,6 @@
 """Time a whole process, and watch the memory of everything that it starts. Linux only."""
 
+import math
 import re
 import shutil
 import subprocess
@@ -36,8 +37,17 @@ class Measurement:
     log: str
 
 
-def measure(command: Sequence[object], interval: float = 1) -> Measurement:
+class FailedError(RuntimeError):
+    def __init__(self, command: Sequence[object], cause: str, measurement: Measurement) -> None:
+        super().__init__(f"{command} failed:\n{measurement.log[-2000:]}")
+        self.cause, self.measurement = cause, measurement
+
+
+def measure(
+    command: Sequence[object], interval: float = 1, memory_cap: float = math.inf, time_cap: float = math.inf
+) -> Measurement:
     largest = whole = 0
+    cause = None
     with tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
         process = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log)
@@ -45,14 +55,18 @@ def measure(command: Sequence[object], interval: float = 1) -> Measurement:
             sizes = _sizes(process.pid)
             largest = max([largest, *(peak for peak, _ in sizes)])
             whole = max(whole, sum(share for _, share in sizes))
+            if whole > memory_cap or time.perf_counter() - started > time_cap:
+                cause = f"ended at the cap on {'memory' if whole > memory_cap else 'time'}"
+                process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(interval)
         seconds = time.perf_counter() - started
         log.seek(0)
         text = log.read()
+    measurement = Measurement(seconds, largest, whole, text)
     if process.returncode:
-        raise RuntimeError(f"{command} failed:\n{text[-2000:]}")
-    return Measurement(seconds, largest, whole, text)
+        raise FailedError(command, cause or text.strip().rpartition("\n")[2][:160], measurement)
+    return measurement
 
 
 def fresh(output: Path) -> Path:
