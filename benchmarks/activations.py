@@ -70,9 +70,8 @@ class Bench:
             self.work = replace(self.work, ours=options.ours)
         self.kept = options.models / "outputs" / name
         self.graph = (options.small if name == "small" else options.models) / self.work.graph
-        self.calibration, self.evaluation = (
-            options.small_data or [] if name == "small" else self._prepared(self.graph.parent)
-        )
+        data: list[Path] = options.small_data if name == "small" else self._prepared(self.graph.parent)
+        self.calibration, self.evaluation = data
         self._expected: list[Any] = []
 
     def _prepared(self, folder: Path) -> list[Path]:
@@ -163,7 +162,7 @@ def main() -> None:
     add = parser.add_argument
     add("works", nargs="+", choices=WORKS)
     add("--models", type=Path, required=True, help=f"holds or gets the folders {', '.join(CHECKPOINTS)} and outputs")
-    add("--peers-python", help="has onnx-neural-compressor, prettytable, pyarrow, scikit-image and scikit-learn")
+    add("--peers-python", help="has onnx-neural-compressor, prettytable, pyarrow<18, scikit-image and scikit-learn")
     add("--optimum", default="optimum-cli", help="to export a model that is missing")
     add("--text", help="for data that is missing: see other_data.py")
     add("--speech", help="the same")

@@ -1,4 +1,4 @@
-"""Raise a model's opset, converting its nodes."""
+"""Change a model's opset, converting its nodes."""
 
 import onnx.version_converter
 import onnx_ir as ir
@@ -14,14 +14,29 @@ def ready_for_qdq(model: ir.Model, narrowest: int) -> ir.Model:
     opset, ir_version = VERSIONS[narrowest]
     model.ir_version = max(model.ir_version, ir_version)
     current = model.opset_imports.get("", opset)
-    if current >= opset:
+    remedy = f"The format needs it. Export the model with opset {opset}, or use --format nbits."
+    return model if current >= opset else _converted(model, opset, remedy)
+
+
+def at_opset(model: ir.Model, opset: int) -> ir.Model:
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    model.ir_version = max(model.ir_version, needed)
+    if model.opset_imports.setdefault("", opset) == opset:
         return model
+    return _converted(model, opset, "Export it with that opset, or leave out --opset.")
+
+
+def check_opset(model: ir.Model, wanted: int | None) -> None:
+    if wanted and (needed := model.opset_imports[""]) != wanted:
+        raise InputError(f"These settings need opset {needed}. Raise --opset, or choose another format or method.")
+
+
+def _converted(model: ir.Model, opset: int, remedy: str) -> ir.Model:
     try:
         converted = onnx.version_converter.convert_version(ir.to_proto(model), opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         cause = " ".join(str(error).rpartition("failed:")[2].split())[:200]
         raise InputError(
-            f"--format qdq needs opset {opset}, and the model cannot be converted from {current} ({cause}). "
-            f"Export it with opset {opset}, or use --format nbits."
+            f"The model cannot be converted from opset {model.opset_imports['']} to opset {opset} ({cause}). {remedy}"
         ) from None
     return graph.load(converted.SerializeToString(), "The converted model")
