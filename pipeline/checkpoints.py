@@ -20,7 +20,7 @@ SOLVE_SETTINGS = ("method", "bits", "block_size", "symmetric", "head_bits", "sch
 OUTPUT_SETTINGS = (*SOLVE_SETTINGS, "layout", "max_file_size", "accuracy_level", "validate", "max_kl")
 # These enter a key only when they are set, so that a new setting leaves every stored key as it is.
 RARE_SOLVE_SETTINGS = ("zero_points", "override")
-RARE_OUTPUT_SETTINGS = ("min_snr", "min_agreement", "budget_bits", "target_kl")
+RARE_OUTPUT_SETTINGS = ("dim", "opset", "min_snr", "min_agreement", "budget_bits", "target_kl")
 
 
 def settings_of(job: Job, names: tuple[str, ...]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from pipeline import estimate, gate, reporting, units
+from pipeline.adapting import adapted
 from pipeline.checkpoints import (
     Checkpoints,
 )
@@ -61,6 +62,7 @@ def run(job: Job, quiet: bool) -> Report:
         folder.check_writable()
     folder, names = find_graphs(job.model)
     source = open_source(folder, names) if names else open_source(exported(folder, store, progress), [GRAPH_FILE])
+    source = adapted(source, job)
     planner = Planner(job, source)
     if planner.halves and not job.calibration:
         raise InputError("--dtype fp16 needs data, to see what would overflow. Pass --calibration DATA.")

@@ -36,10 +36,12 @@ def read_settings(url: str) -> dict[str, Any]:
         where = f"The job file {label}, line {key_node.start_mark.line + 1}"
         key = key_node.value.strip("-").replace("-", "_").lower() if isinstance(key_node, yaml.ScalarNode) else None
         value: Any = (
-            _overrides(node) if key == "override" else node.value if isinstance(node, yaml.ScalarNode) else None
+            _entries(node) if key in ("override", "dim") else node.value if isinstance(node, yaml.ScalarNode) else None
         )
         if key is None or value is None:
-            raise InputError(f"{where}: each setting takes one value, not a list or a mapping; override takes several.")
+            raise InputError(
+                f"{where}: each setting takes one value, not a list or a mapping, except override and dim."
+            )
         if key in negations:
             truth = yaml.constructor.SafeConstructor.bool_values.get(value.lower())
             key, value = negations[key], value if truth is None else not truth
@@ -50,8 +52,8 @@ def read_settings(url: str) -> dict[str, Any]:
     return settings
 
 
-def _overrides(node: yaml.Node) -> list[str] | None:
-    """One, a list of them, or a mapping from patterns to settings."""
+def _entries(node: yaml.Node) -> list[str] | None:
+    """One, a list of them, or a mapping from patterns or names to settings."""
     entries = [node] if isinstance(node, yaml.ScalarNode) else node.value
     texts = [entry if isinstance(entry, tuple) else (entry,) for entry in entries]
     if not all(isinstance(part, yaml.ScalarNode) for parts in texts for part in parts):

@@ -9,6 +9,7 @@ from pipeline.settings import OPPOSITES, Job, flag
 
 METAVARS = {
     "column": "NAME",
+    "dim": "NAME=SIZE",
     "labels": "COLUMN",
     "min_snr": "DB",
     "min_agreement": "SHARE",

@@ -70,6 +70,7 @@ class Planner:
         """`widths` are what mixed precision has chosen."""
         self._job = job
         self._models = self._load(source)
+        opsets.check_opset(self._models[-1], job.opset)
         self._is_flat = views.is_flat(self._models)
         self._view = self._models[0] if self._is_flat else views.flat_view(self._load(source))
         self.float_type = _float_type(self._view.graph)

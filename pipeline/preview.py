@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ByteSize, TypeAdapter
 
 from pipeline import costs, estimate, machine, speed
+from pipeline.adapting import adapted
 from pipeline.costs import Workload
 from pipeline.finding import find_graphs
 from pipeline.fleet import Node
@@ -24,7 +25,7 @@ def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
     folder, names = find_graphs(job.model)
     if not names:
         raise InputError(f"{folder.label()} is a safetensors checkpoint, and a plan needs a graph. Export it first.")
-    source = open_source(folder, names, weights_needed=False)
+    source = adapted(open_source(folder, names, weights_needed=False), job)
     planner = Planner(job, source)
     length = row_length(job, planner.decoder) if planner.decoder else 0
     load = Workload(

@@ -47,7 +47,7 @@ def _as_choice(value: Any) -> Any:
     return int(value) if value.isdecimal() else value.lower()
 
 
-def _as_overrides(value: Any) -> Any:
+def _as_entries(value: Any) -> Any:
     if isinstance(value, Mapping):
         return [f"{pattern}:{settings}" for pattern, settings in value.items()]
     return [value] if isinstance(value, str) else value
@@ -128,7 +128,7 @@ class Job:
     zero_points: Annotated[Literal["integer", "float"], Choice] = Field(
         "integer", description="float ones fit a little better, and run many times slower."
     )
-    override: Annotated[tuple[str, ...], BeforeValidator(_as_overrides)] = Field(
+    override: Annotated[tuple[str, ...], BeforeValidator(_as_entries)] = Field(
         (),
         max_length=1000,
         description="Such as '*down_proj*:bits=8,block-size=64' or '*lm_head*:float'. May be repeated.",
@@ -146,6 +146,10 @@ class Job:
     )
     min_agreement: float = Field(0.5, ge=0, le=1, description="The least top-1 agreement of such a model's logits.")
     labels: str | None = Field(None, min_length=1, description="The column of class numbers, to measure accuracy with.")
+    dim: Annotated[tuple[str, ...], BeforeValidator(_as_entries)] = Field(
+        (), description="Fix a dynamic dimension, as batch_size=1, or an input, as x=1x3x224x224. May be repeated."
+    )
+    opset: int | None = Field(None, ge=7, le=28, description="The output's opset.  [default: the least change]")
 
     @model_validator(mode="wrap")
     @classmethod
