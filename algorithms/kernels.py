@@ -148,3 +148,16 @@ def pack_words(codes: np.ndarray, bits: int, words: np.ndarray) -> None:
             shift = np.uint32(k * bits)
             for j in range(n):
                 words[w, j] |= np.uint32(codes[w, k, j]) << shift
+
+
+@kernel
+def count_top_halves(words: np.ndarray, counts: np.ndarray) -> None:
+    """Zeros are half of a Relu's output. They are spread over spare counters, so that no sum waits for the last."""
+    bins = np.uint32(len(counts))
+    spread = np.zeros(bins + 16, np.int64)
+    for i in range(len(words)):
+        top = words[i] >> np.uint32(16)
+        spread[top + np.uint32(top == 0) * (bins + np.uint32(i & 15))] += 1
+    for b in range(bins):
+        counts[b] += spread[b]
+    counts[0] += spread[bins:].sum()

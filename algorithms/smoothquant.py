@@ -1,0 +1,74 @@
+"""SmoothQuant (Xiao et al., 2023): move an activation's outliers into the weights, until both fit 8 bits."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from algorithms.device import CPU, Device
+from algorithms.equalize import channel_gains, weight_energy
+from algorithms.linear import Linear
+from algorithms.ranges import Range
+from algorithms.sampling import TINY, sampled_columns
+
+STRENGTHS = tuple(round(0.05 * step, 2) for step in range(21))
+
+
+class Channels:
+    """The running range and energy of each of an activation's channels. It stands where a `Gram` does."""
+
+    def __init__(self, channels: int, device: Device = CPU) -> None:
+        self.low, self.high, self.energy = np.zeros((3, channels), np.float32)
+        self.tokens = 0
+        self._device = device
+
+    def add(self, X: np.ndarray, lengths: Sequence[int] = ()) -> None:
+        if not len(X):
+            return
+        X = X.astype(np.float32, copy=False)
+        with np.errstate(over="ignore", invalid="ignore"):  # the caller checks `finite` and names the sample
+            summary = X.min(axis=0), X.max(axis=0), (X * X).sum(axis=0)
+            self.merge(iter([np.array([len(X)]), *map(self._device.to_host, summary)]))
+
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self.energy).all())
+
+    def range_after(self, gains: np.ndarray) -> Range:
+        return float((self.low / gains).min()), float((self.high / gains).max())
+
+    def bands(self) -> Iterator[np.ndarray]:
+        return iter([np.array([self.tokens]), self.low, self.high, self.energy])
+
+    def merge(self, bands: Iterator[np.ndarray]) -> None:
+        self.tokens += int(next(bands).item())
+        self.low, self.high = np.minimum(self.low, next(bands)), np.maximum(self.high, next(bands))
+        self.energy = self.energy + next(bands)
+
+
+def smooth(
+    seen: Channels, weights: Sequence[np.ndarray], activation: Linear, grid: Linear, strength: float | None
+) -> tuple[float, np.ndarray]:
+    """The strength and its gains. If none is given, it is the one whose two roundings add the least noise."""
+    peaks = np.maximum(-seen.low, seen.high).astype(np.float64)
+    sizes = np.max([np.maximum(-W.min(axis=1), W.max(axis=1)) for W in weights], axis=0).astype(np.float64)
+    sample = np.concatenate([W[:, sampled_columns(W.shape[1])] for W in weights], axis=1)
+    energy = weight_energy([sample])
+
+    def gains_at(strength: float) -> np.ndarray:
+        return channel_gains(peaks**2, sizes**2, strength, 1 - strength)
+
+    def noise(strength: float) -> float:
+        gains = gains_at(strength)
+        step = activation.fit(*seen.range_after(gains))[0].astype(np.float64)
+        weight_steps = np.broadcast_to(grid.fit_columns(sample * gains[:, None])[0], sample.shape[1]).astype(np.float64)
+        from_activation = seen.tokens * step**2 * (energy * gains**2).sum()
+        return float(from_activation + (weight_steps**2).sum() * (seen.energy / gains**2).sum())
+
+    chosen = min(STRENGTHS, key=noise) if strength is None else strength
+    return chosen, gains_at(chosen)
+
+
+def token_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The mean of each token's relative squared error. Over all tokens at once, one huge token would hide the rest."""
+    miss, size = (np.square(values, dtype=np.float64).sum(axis=1) for values in (actual - expected, expected))
+    return float(np.minimum(miss / np.maximum(size, TINY), 1).mean()) if len(miss) else 0
