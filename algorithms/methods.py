@@ -1,7 +1,10 @@
-"""The quantization methods. Each is the module of its name in this package, which is imported only by workers.
+"""The quantization methods. One for weights alone is the module of its name in this package.
+Only workers import it.
 
 A method that needs no data has `quantize(W, grid)`. A calibrated one has `gains(gram, weights, grid, device)`, which
 equalizes a site's channels, and `Solver(gram, gains, block_size, device)`, whose `quantize(W, grid)` rounds a weight.
+
+Those that quantize activations too share `algorithms.linear`, and differ in the statistics that they take.
 """
 
 from dataclasses import dataclass
@@ -13,6 +16,7 @@ from typing import Any
 class Method:
     calibrated: bool
     recipe: int = 1  # raise it with any change to the method's codes, so that no stored shard is reused
+    activations: bool = False
 
 
 METHODS = {
@@ -21,6 +25,9 @@ METHODS = {
     "rtn": Method(calibrated=False),
     "kquant": Method(calibrated=False),
     "hqq": Method(calibrated=False),
+    "smoothquant": Method(calibrated=True, activations=True),
+    "static": Method(calibrated=True, activations=True),
+    "dynamic": Method(calibrated=False, activations=True),
 }
 
 

@@ -46,9 +46,12 @@ class Channels:
 
 
 def smooth(
-    seen: Channels, weights: Sequence[np.ndarray], activation: Linear, grid: Linear, strength: float | None
+    seen: Channels, weights: Sequence[np.ndarray], activation: Linear | None, grid: Linear, strength: float | None
 ) -> tuple[float, np.ndarray]:
-    """The strength and its gains. If none is given, it is the one whose two roundings add the least noise."""
+    """The strength and its gains. If none is given, it is the one whose two roundings add the least noise.
+
+    With no grid for the `activation`, only the weights are rounded.
+    """
     peaks = np.maximum(-seen.low, seen.high).astype(np.float64)
     sizes = np.max([np.maximum(-W.min(axis=1), W.max(axis=1)) for W in weights], axis=0).astype(np.float64)
     sample = np.concatenate([W[:, sampled_columns(W.shape[1])] for W in weights], axis=1)
@@ -59,7 +62,7 @@ def smooth(
 
     def noise(strength: float) -> float:
         gains = gains_at(strength)
-        step = activation.fit(*seen.range_after(gains))[0].astype(np.float64)
+        step = activation.fit(*seen.range_after(gains))[0].astype(np.float64) if activation else 0
         weight_steps = np.broadcast_to(grid.fit_columns(sample * gains[:, None])[0], sample.shape[1]).astype(np.float64)
         from_activation = seen.tokens * step**2 * (energy * gains**2).sum()
         return float(from_activation + (weight_steps**2).sum() * (seen.energy / gains**2).sum())

@@ -31,13 +31,27 @@ class Editor:
         stem: str,
         attributes: Mapping[str, Any] | None = None,
         domain: str = "",
+        name: str | None = None,
     ) -> ir.Value:
+        return self.insert_many(before, op_type, inputs, [stem], attributes, domain, name)[0]
+
+    def insert_many(
+        self,
+        before: ir.Node,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        stems: Sequence[str],
+        attributes: Mapping[str, Any] | None = None,
+        domain: str = "",
+        name: str | None = None,
+    ) -> list[ir.Value]:
+        """A node with an output for each stem. It is named after the first, unless it takes over a `name`."""
         assert before.graph is not None
-        output = ir.Value(name=self.unique(stem))
-        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=[output], name=output.name)
+        outputs = [ir.Value(name=self.unique(stem)) for stem in stems]
+        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name or outputs[0].name)
         before.graph.insert_before(before, node)
         self._model.opset_imports.setdefault(domain, 1)
-        return output
+        return outputs
 
     def replace(self, node: ir.Node, result: ir.Value) -> None:
         """Cuts are named by values, so `result` takes the name of the output that it replaces."""
@@ -67,13 +81,16 @@ class Editor:
         return name
 
     def drop_if_unread(self, value: ir.Value | None) -> None:
-        """Remove a constant that lost its last reader, with the Transpose and Identity nodes that led from it."""
-        while value is not None and not value.uses() and not value.is_graph_output():
-            producer = value.producer()
-            if producer is None or producer.graph is None:
+        """Remove a value that lost its last reader, with the nodes and constants that led only to it."""
+        pending = [value]
+        while pending:
+            value = pending.pop()
+            if value is None or value.uses() or value.is_graph_output():
+                continue
+            if value.is_initializer():
                 if value.is_graph_input():
                     self._graph.inputs.remove(value)
                 del self._graph.initializers[name_of(value)]
-                return
-            value = producer.inputs[0]
-            producer.graph.remove(producer, safe=True)
+            elif (producer := value.producer()) is not None and producer.graph and len(producer.outputs) == 1:
+                pending += producer.inputs
+                producer.graph.remove(producer, safe=True)

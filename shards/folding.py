@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
-from shards.graph import SHAPE_READERS, is_standard
+from shards.graph import SHAPE_READERS, before_identities, is_standard
 
 # The inputs that a norm's first output is linear in, channel by channel.
 NORM_VECTORS = {
@@ -47,8 +47,7 @@ def producing_weight(activation: ir.Value, weight_behind: Mapping[ir.Value, str]
 
 
 def _channel_vector(value: ir.Value | None, channels: int) -> ir.Value | None:
-    while value is not None and (producer := value.producer()) is not None and is_standard(producer, "Identity"):
-        value = producer.inputs[0]
+    value = before_identities(value)
     if value is None or value.const_value is None:
         return None
     tensor = value.const_value

@@ -133,6 +133,16 @@ def ancestry(values: Iterable[ir.Value], stops: Callable[[ir.Value], bool]) -> s
     return seen
 
 
+def constant_behind(value: ir.Value | None) -> ir.TensorProtocol | None:
+    return value.const_value if (value := before_identities(value)) is not None else None
+
+
+def before_identities(value: ir.Value | None) -> ir.Value | None:
+    while value is not None and (producer := value.producer()) is not None and is_standard(producer, "Identity"):
+        value = producer.inputs[0]
+    return value
+
+
 def is_standard(node: ir.Node, *op_types: str) -> bool:
     return node.domain == "" and node.op_type in op_types
 

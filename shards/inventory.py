@@ -12,6 +12,8 @@ from shards.errors import InputError
 from shards.graph import ancestry, name_of, stored
 from shards.interface import main_output
 from shards.overrides import Override
+from shards.coverage import names_of
+from shards.scheme import Scheme
 from shards.spec import Form, Weight
 from shards.uses import EXPERT_MATRICES, Readings, Use, read_constants
 
@@ -36,6 +38,7 @@ class Precision:
     float_zeros: bool = False
     overrides: tuple[Override, ...] = ()
     widths: tuple[int, ...] = ()  # for mixed precision to choose from
+    scheme: Scheme | None = None  # if activations are quantized
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,9 @@ def take_inventory(view: ir.Graph, originals: Sequence[ir.Graph], precision: Pre
     found = sorted({node.op_type for graph in originals for node in graph.all_nodes()} & QUANTIZED_OPERATORS)
     if found:
         raise InputError(f"The model is already quantized (it has {', '.join(found)} nodes). Pass its float original.")
-    seen = read_constants(view, in_branches=False)
-    saved = {name: found for graph in originals for name, found in read_constants(graph, in_branches=True).items()}
+    seen = read_constants(view, in_branches=False, scheme=precision.scheme)
+    every = (read_constants(graph, in_branches=True, scheme=precision.scheme) for graph in originals)
+    saved = {name: found for constants in every for name, found in constants.items()}
     uses = sorted((use for readings in seen.values() for use in _uses(readings)), key=lambda use: use.position)
     vocabulary = min((use.shape[1] for use in uses if use.activation is None), default=None)
     inventory = Inventory(uses, _head(view, uses, vocabulary), vocabulary)
@@ -81,6 +85,9 @@ def take_inventory(view: ir.Graph, originals: Sequence[ir.Graph], precision: Pre
             inventory.skipped.append(
                 Skipped(name, tuple(matrix.const_value.shape.numpy()), matrix.const_value.nbytes, reason)
             )
+    if precision.scheme:
+        names = [name for graph in originals for node in graph.all_nodes() for name in names_of(node)]
+        inventory.matched |= {entry for entry in precision.overrides if entry.stays_float and entry.matches(names)}
     if idle := next((entry for entry in precision.overrides if entry not in inventory.matched), None):
         some = ", ".join(map(repr, list(inventory.weights)[:3]))
         raise InputError(
@@ -106,13 +113,16 @@ def _admit(inventory: Inventory, matrix: ir.Value, seen: Readings, saved: Readin
     if any(_routes(use.node.outputs[0]) for use in uses if use != inventory.head and use.activation is not None):
         return "it is a router, whose small errors would change which experts run"
     outer = any(use.activation is None or use == inventory.head for use in uses)
+    scheme, is_experts = precision.scheme, uses[0].node.op_type == "MoE"
     # One operator holds all of an MoE node's experts, at one width.
     fellows = (
         [v for at, v in enumerate(uses[0].node.inputs) if v and at in EXPERT_MATRICES]
-        if len(stored(matrix).shape) == 3
+        if is_experts
         else [matrix]
     )
     names = [*map(name_of, fellows), *(use.node.name for use in uses + _uses(saved) if use.node.name)]
+    if scheme:
+        names += (name for use in uses + _uses(saved) for name in names_of(use.node))
     bits, block_size = precision.head_bits if outer else precision.bits, precision.block_size
     widths, reason = () if outer else precision.widths, "--head-bits float keeps the output head and the token table"
     for entry in (entry for entry in precision.overrides if entry.matches(names)):
@@ -132,14 +142,24 @@ def _admit(inventory: Inventory, matrix: ir.Value, seen: Readings, saved: Readin
     ends = name_of(probed.inputs[0 if products else 1] or matrix), name_of(probed.outputs[0])
     group = None if outer else names[0]
     weight = Weight(tensor, uses[0].transposed, grid, precision.form, 0, group, widths, ends, bool(products))
-    if len(tensor.shape) == 3:
+    has_one_activation = len({use.activation for use in products}) == 1 and products[0].sees_activation
+    # Smoothing needs a site, and leaves the head and the token table to blocks.
+    if scheme and bits == 8 and not is_experts and not (scheme.smooths and (outer or not has_one_activation)):
+        if scheme.is_fp8 and len(products) < len(uses):
+            return "Gather takes no FP8 table"
+        kernel = tensor.shape if len(tensor.shape) > 2 else ()
+        weight = replace(weight, linear=scheme.weight_grid(kernel[2:] or None), kernel=kernel)
+        weight = replace(weight, tensor=replace(tensor, shape=(n, k))) if kernel else weight
+    elif any(use.node.op_type in ("Conv", "Attention") for use in uses):
+        return "the quantized Conv and Attention take only 8 bits"
+    elif is_experts:
         if not all(_fits_qmoe(use.node, block_size) for use in uses):
             return "QMoE needs constant experts shaped [experts, outputs, inputs], with inputs in whole blocks"
         weight = replace(weight, tensor=replace(tensor, shape=(n, k)), form="nbits", experts=tensor.shape[0])
     elif layout.size(weight) >= tensor.nbytes:
         return "it is so thin that blocks would make it larger"
     inventory.weights[weight.name], inventory.to_rewrite[weight.name] = weight, _uses(saved)
-    if len({use.activation for use in products}) != 1 or not products[0].sees_activation:
+    if not has_one_activation or (scheme and not (scheme.smooths and weight.linear)):
         inventory.data_free.add(name_of(matrix))
     return None
 

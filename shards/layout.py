@@ -22,6 +22,10 @@ Layout = dict[str, tuple[np.dtype, tuple[int, ...]]]
 
 def layout(weight: Weight) -> Layout:
     """Each stored part's type and shape, in the order of the operator's inputs."""
+    if linear := weight.linear:
+        shape = weight.kernel or ((weight.n, weight.k) if weight.by_rows else (weight.k, weight.n))
+        grids = (weight.n,) if linear.per_channel else ()
+        return {"codes": (linear.dtype, shape), "scales": (np.dtype(np.float32), grids), "zeros": (linear.dtype, grids)}
     if weight.form != "qdq":
         return by_column(weight)
     grid = weight.grid

@@ -1,7 +1,7 @@
 """Rewrite a float graph into the quantized one. It depends on the plan alone, so it is known before any solve."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -15,13 +15,16 @@ SIGNATURE = "shardquant, shard by shard"
 
 
 def rewrite(
-    model: ir.Model, uses: Mapping[str, list[Use]], shards: Sequence[Shard], accuracy_level: int
+    model: ir.Model, uses: Mapping[str, list[Use]], shards: Sequence[Shard], accuracy_level: int, then: Callable[[Editor], None] | None = None
 ) -> dict[str, str]:
-    """Change `model` in place. Returns the result key that will fill each new initializer, by its name."""
+    """Change `model` in place. Returns the result key that will fill each new initializer, by its name.
+
+    `then` rewrites the nodes that meet quantized activations.
+    """
     editor, own = Editor(model), set(model.graph.initializers)
     for site in (site for shard in shards for site in shard.sites):
         _equalize(editor, site, [use for weight in site.weights if weight.name in own for use in uses[weight.name]])
-    weights = [weight for shard in shards for weight in shard.weights if weight.name in own]
+    weights = [weight for shard in shards for weight in shard.weights if weight.name in own and not weight.linear]
     parts = {weight.name: _declare(editor, weight, uses[weight.name]) for weight in weights}
     for weight in weights:
         for use in uses[weight.name]:
@@ -33,6 +36,8 @@ def rewrite(
                 )
             elif use.node.graph is not None:  # its first weight replaces the node
                 editor.replace(use.node, operators.mix_experts(editor, weight, use.node, parts))
+    if then:
+        then(editor)
     model.metadata_props["quantized_by"] = SIGNATURE
     return editor.result_keys
 

@@ -10,6 +10,7 @@ from algorithms.device import Device
 from algorithms.gram import Gram
 from algorithms.grid import Grid, Quantized
 from algorithms.sampling import probes, relative_error, sampled_columns
+from algorithms.smoothquant import Channels
 from algorithms.tiles import for_each, tiles
 from shards.errors import InputError
 from shards.packing import packer_for
@@ -40,14 +41,17 @@ class SiteSolver:
         if site.is_table:
             gram.add_to_diagonal(LOOKUP_SHARE * gram.energy.mean())
         else:
-            # The graph stores the inverse in the model's own type, so the gain is the inverse of that.
-            inverse = 1 / algorithm.gains(gram, list(matrices.values()), grid, device)
-            self.gains /= inverse.astype(grid.scale_type).astype(np.float32)
+            self.gains = as_stored(algorithm.gains(gram, list(matrices.values()), grid, device), site)
         sizes = {weight.grid.block_size for weight in site.weights}
         self._solvers = {size: algorithm.Solver(gram, self.gains, size, device) for size in sizes}
 
     def quantize(self, weight: Weight, W: np.ndarray, *pull: np.ndarray) -> Quantized:
         return self._solvers[weight.grid.block_size].quantize(W, weight.grid, *pull)
+
+
+def as_stored(gains: np.ndarray, site: Site) -> np.ndarray:
+    """The graph stores the inverse in the model's own type, so the gain is the inverse of that."""
+    return 1 / (1 / gains).astype(site.weights[0].grid.scale_type).astype(np.float32)
 
 
 def solve(
@@ -76,7 +80,7 @@ def solve(
     yield from plain_tensors(shard, reader, device.threads, findings)
 
 
-def accepts(site: Site, gram: Gram, all_tokens: int, findings: Findings) -> bool:
+def accepts(site: Site, gram: Gram | Channels, all_tokens: int, findings: Findings) -> bool:
     """Whether a site saw enough to be solved. `findings` gets its tokens and, if not, the reason."""
     names = [weight.name for weight in site.weights]
     findings.tokens |= dict.fromkeys(names, gram.tokens)
@@ -128,6 +132,11 @@ def site_tensors(site: Site, solved: Solved, matrices: Matrices, reader: Reader,
         # The probes enter before any new Mul, and after a folded one.
         W, Q = (W, Q / gains[:, None]) if site.needs_mul else (W * gains[:, None], Q)
         yield from _weight_tensors(each, packer.parts(), W, Q, findings)
+    yield from vector_tensors(site, gains, reader)
+
+
+def vector_tensors(site: Site, gains: np.ndarray, reader: Reader) -> Results:
+    """What divides the site's activation by `gains`."""
     vectors = [np.ones(site.k, site.weights[0].tensor.dtype)] if site.needs_mul else map(reader.array, site.vectors)
     for index, vector in enumerate(vectors):
         yield result_key(f"vector{index}", site.activation), (vector / gains).astype(vector.dtype)
@@ -135,8 +144,8 @@ def site_tensors(site: Site, solved: Solved, matrices: Matrices, reader: Reader,
 
 
 def plain_tensors(shard: Shard, reader: Reader, threads: int, findings: Findings) -> Results:
-    algorithm = rtn if methods.METHODS[shard.method].calibrated else methods.load(shard.method)
-    for weight in shard.plain:
+    algorithm = rtn if shard.scheme or methods.METHODS[shard.method].calibrated else methods.load(shard.method)
+    for weight in (weight for weight in shard.plain if not weight.linear):
         yield from _round(weight, algorithm.quantize, reader, threads, findings)
 
 
@@ -175,8 +184,12 @@ def _weight_tensors(weight: Weight, parts: Matrices, W: np.ndarray, Q: np.ndarra
 
 
 def read_matrices(site: Site, reader: Reader) -> dict[str, np.ndarray]:
-    arrays = ((weight, reader.array(weight.tensor).astype(np.float32, copy=False)) for weight in site.weights)
-    return {weight.name: _finite(weight, array.T if weight.transposed else array) for weight, array in arrays}
+    return {weight.name: read_matrix(weight, reader) for weight in site.weights}
+
+
+def read_matrix(weight: Weight, reader: Reader) -> np.ndarray:
+    array = reader.array(weight.tensor).astype(np.float32, copy=False)
+    return _finite(weight, array.T if weight.transposed else array)
 
 
 def _finite(weight: Weight, values: np.ndarray) -> np.ndarray:

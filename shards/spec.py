@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from algorithms.grid import Grid
+from algorithms.linear import Linear
+from shards.scheme import Scheme
 from shards.tensors import Stored
 
 Form = Literal["nbits", "qdq"]
@@ -22,6 +24,13 @@ class Weight:
     widths: tuple[int, ...] = ()  # that mixed precision may choose from, all of which are solved
     ends: tuple[str, str] = ("", "")  # the input and the output of one node that uses it
     multiplied: bool = True  # False if that node looks tokens up
+    linear: Linear | None = None  # its grid in place of `grid`, if it is to meet quantized activations
+    kernel: tuple[int, ...] = ()  # the shape of a convolution's weight, which is this matrix `transposed`
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether its `linear` codes are stored `[N, K]`."""
+        return bool(self.kernel) or not self.multiplied
 
     @property
     def label(self) -> str:
@@ -99,10 +108,16 @@ class Shard:
     products: tuple[tuple[int, int], ...]  # K and N of every product with a weight, quantized or not
     method: str
     surveyed: tuple[str, ...] = ()  # values whose largest magnitudes are wanted
+    scheme: Scheme | None = None  # if activations are quantized
+    ranged: tuple[str, ...] = ()  # values whose histograms are wanted
+
+    @property
+    def measures(self) -> bool:
+        return bool(self.sites or self.surveyed or self.ranged)
 
     @property
     def has_results(self) -> bool:
-        return bool(self.sites or self.plain or self.surveyed)
+        return self.measures or bool(self.plain)
 
     @property
     def weights(self) -> list[Weight]:
@@ -130,6 +145,10 @@ class Findings:
     rounding_errors: dict[str, float] = field(default_factory=dict)  # of plain rounding, on the same
     predicted: dict[str, float] = field(default_factory=dict)  # on probes, for the gate to check
     seconds: float = 0
+    ranges: dict[str, list[float]] = field(default_factory=dict)  # of activations, by value, after any smoothing
+    strengths: dict[str, float] = field(default_factory=dict)  # of smoothing
+    activation_errors: dict[str, float] = field(default_factory=dict)  # that rounding a smoothed activation adds
+    weight_only: dict[str, str] = field(default_factory=dict)  # weights whose activation stays float, with the reason
 
     def update(self, other: "Findings") -> None:
         higher = {name: peak for name, peak in self.peaks.items() if (peak or 0) > (other.peaks.get(name) or 0)}

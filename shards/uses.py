@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from shards.graph import SHAPE_READERS, ancestry, is_standard, name_of, swaps_axes
+from shards.coverage import fits_qattention, operator_of
+from shards.scheme import Scheme
+from shards.graph import SHAPE_READERS, ancestry, constant_behind, is_standard, name_of, swaps_axes
 from shards.interface import token_inputs
 
 WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -31,6 +33,8 @@ class Use:
         """`(K, N)`. A table's N is its vocabulary, and experts' columns are counted end to end."""
         assert self.matrix.const_value is not None
         *outer, columns = self.matrix.const_value.shape.numpy()
+        if self.node.op_type == "Conv":
+            return math.prod(outer[1:]) * columns, outer[0]
         return (columns, math.prod(outer)) if self.transposed else (math.prod(outer), columns)
 
     @property
@@ -43,11 +47,12 @@ class Use:
 Readings = list[Use | str]  # a string says why a reader needs the float values
 
 
-def read_constants(graph: ir.Graph, in_branches: bool) -> dict[str, Readings]:
+def read_constants(graph: ir.Graph, in_branches: bool, scheme: Scheme | None = None) -> dict[str, Readings]:
+    """With a `scheme`, the operators that it alone can quantize count too."""
     tokens = set(token_inputs(graph))
     positions = {node: index for index, node in enumerate(graph.all_nodes() if in_branches else graph)}
     return {
-        name_of(value): list(_readings(value, tensor, tokens, positions))
+        name_of(value): list(_readings(value, tensor, tokens, positions, scheme))
         for value in graph.initializers.values()
         if (tensor := value.const_value) is not None and tensor.dtype.is_floating_point() and tensor.size > 1
     }
@@ -75,7 +80,7 @@ def stream_of(use: Use) -> ir.Value | None:
 
 
 def _readings(
-    constant: ir.Value, tensor: ir.TensorProtocol, tokens: set[ir.Value], positions: dict[ir.Node, int]
+    constant: ir.Value, tensor: ir.TensorProtocol, tokens: set[ir.Value], positions: dict[ir.Node, int], scheme: Scheme | None
 ) -> Iterator[Use | str]:
     """Each reading of a constant, seen through Transpose and Identity."""
     rank = len(tensor.shape)
@@ -95,7 +100,9 @@ def _readings(
                 yield "it is used inside a loop or a branch that depends on the data"
             elif rank == 3 and node.op_type == "MoE" and index in EXPERT_MATRICES:
                 yield Use(node, positions[node], constant, True, node.inputs[0])
-            elif rank > 2:
+            elif scheme and index == 1 and node.op_type in ("Conv", "Attention") and operator_of(node):
+                yield _obstacle(node, tensor, flipped, scheme) or Use(node, positions[node], constant, rank > 2, node.inputs[0])
+            elif rank > 2 and not (scheme and is_standard(node, "Identity")):
                 yield "it is neither a 2-D matrix nor the experts of an MoE node"
             elif is_standard(node, "Identity") or swaps_axes(node):
                 pending.append((node.outputs[0], flipped != swaps_axes(node)))
@@ -107,6 +114,16 @@ def _readings(
                 yield Use(node, positions[node], constant, not flipped, None)
             else:
                 yield f"it is input {index} of {node.op_type}, not a matrix that multiplies an activation"
+
+
+def _obstacle(node: ir.Node, tensor: ir.TensorProtocol, flipped: bool, scheme: Scheme) -> str | None:
+    """Why the weight of a Conv or an Attention stays float."""
+    if scheme.smooths:
+        return f"--method smoothquant is for MatMul and Gemm; static quantizes {node.op_type} too"
+    if constant_behind(node.inputs[0]) is not None:
+        return "it multiplies a constant"
+    expressible = not flipped and tensor.dtype == ir.DataType.FLOAT and scheme.is_bytes and fits_qattention(node)
+    return None if node.op_type == "Conv" or expressible else "QAttention cannot express this Attention or its types"
 
 
 def _is_product(node: ir.Node) -> bool:

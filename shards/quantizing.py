@@ -1,0 +1,82 @@
+"""The rewrite of a method that quantizes activations, over all of a model's graphs."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from shards.coverage import label_of
+from shards.editing import Editor
+from shards.graph import name_of
+from shards.integers import IntegerRewriter
+from shards.inventory import Inventory
+from shards.measures import Measured, Measures
+from shards.overrides import Override
+from shards.scheme import Scheme
+from shards.selecting import Selection
+from shards.spec import Weight
+from shards.uses import Use
+
+
+@dataclass
+class Outcome:
+    """Nodes are known by their names or, if they have none, by their outputs'."""
+
+    quantized: dict[str, str] = field(default_factory=dict)  # each node's operator
+    floats: dict[str, tuple[str, str]] = field(default_factory=dict)  # each node's operator, and the reason
+    integer_weights: set[str] = field(default_factory=set)  # that multiply a quantized activation
+    float_weights: dict[str, str] = field(default_factory=dict)  # that were solved and are not used, with the reason
+    share: float = 0  # of the weights, the head aside, that multiply a quantized activation
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(Counter(self.quantized.values()))
+
+
+@dataclass
+class ActivationRewriter:
+    scheme: Scheme
+    inventory: Inventory
+    overrides: tuple[Override, ...]
+    float_type: ir.DataType
+    measured: Measured | None
+    outcome: Outcome = field(default_factory=Outcome)
+
+    def ranged(self, view: ir.Graph) -> dict[str, ir.Node]:
+        """The values of `view` whose histograms are wanted, each with the first node that needs it."""
+        if not self.scheme.is_static:
+            return {}
+        weights = self._weights([use for use in self.inventory.uses if use.activation is not None])
+        selection = Selection(view, self.scheme, weights, Measures(self.scheme, self.overrides, weights).obstacle)
+        return {name_of(value): node for node, value in reversed(list(selection.ranged()))}
+
+    def rewrite(self, model: ir.Model, editor: Editor, prefix: str = "") -> None:
+        """Change `model` in place. `prefix` keeps its nodes' names apart from another graph's."""
+        own = set(model.graph.all_nodes())
+        uses = [use for group in self.inventory.to_rewrite.values() for use in group if use.node in own]
+        products = self._weights([use for use in uses if use.activation is not None])
+        lookups = self._weights([use for use in uses if use.activation is None])
+        measures = Measures(self.scheme, self.overrides, products, self.measured, prefix)
+        selection = Selection(model.graph, self.scheme, products, measures.obstacle)
+        self._record(selection, products, lookups, prefix)
+        rewriter = IntegerRewriter(model, editor, self.scheme, products | lookups, measures, self.float_type)
+        rewriter.rewrite(selection, list(lookups))
+
+    def _weights(self, uses: Sequence[Use]) -> dict[ir.Node, Weight]:
+        found = ((use.node, self.inventory.weights.get(name_of(use.matrix))) for use in uses)
+        return {node: weight for node, weight in found if weight and weight.linear}
+
+    def _record(
+        self, selection: Selection, products: Mapping[ir.Node, Weight], lookups: Mapping[ir.Node, Weight], prefix: str
+    ) -> None:
+        outcome, inventory = self.outcome, self.inventory
+        outcome.quantized |= {prefix + label_of(node): node.op_type for node in selection.chosen}
+        outcome.floats |= {prefix + label_of(node): (node.op_type, why) for node, why in selection.reasons.items()}
+        outcome.integer_weights |= {weight.name for node, weight in products.items() if node in selection.chosen}
+        used = outcome.integer_weights | {weight.name for weight in lookups.values()}
+        if not self.scheme.smooths:
+            outcome.float_weights |= {w.name: selection.reasons[node] for node, w in products.items() if w.name not in used}
+        layers = [use for use in inventory.uses if use.activation is not None and use != inventory.head]
+        sizes = [(use.shape[0] * use.shape[1], use.matrix.name in outcome.integer_weights) for use in layers]
+        outcome.share = sum(size for size, is_integer in sizes if is_integer) / max(1, sum(size for size, _ in sizes))

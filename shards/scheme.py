@@ -1,0 +1,62 @@
+"""The settings of a method that quantizes activations."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from algorithms.linear import FP8, TYPES, Linear
+
+ALL = "all"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    method: str
+    is_qdq: bool
+    activations: str
+    weight_type: str
+    symmetric: bool
+    per_channel: bool
+    ranges: str
+    percentile: float
+    strength: float | None
+    operators: tuple[str, ...]  # those to quantize; with none, each is where that pays
+
+    @property
+    def grid(self) -> Linear:
+        """That of the activations."""
+        return Linear(TYPES[self.activations], self.symmetric or self.is_fp8)
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.activations == "fp8"
+
+    @property
+    def is_bytes(self) -> bool:
+        """Whether ONNX Runtime has integer operators for its types."""
+        return self.activations in ("uint8", "int8")
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.method == "dynamic"
+
+    @property
+    def is_static(self) -> bool:
+        return self.method == "static"
+
+    @property
+    def smooths(self) -> bool:
+        return self.method == "smoothquant"
+
+    def names(self, op_type: str) -> bool:
+        return ALL in self.operators or op_type in self.operators
+
+    def weight_grid(self, kernel: Iterable[int] | None) -> Linear:
+        """`kernel` is the size of a convolution's window."""
+        if self.is_fp8:
+            return Linear(FP8, True, self.per_channel)
+        if self.weight_type == "uint8":  # the convolution kernels take one zero point for all channels
+            return Linear(TYPES["uint8"], self.symmetric or kernel is not None, self.per_channel)
+        paired = self.weight_type == "safe" and self.is_bytes
+        return Linear(TYPES["int8"], True, self.per_channel, paired, int(np.prod([*(kernel or ())])))
