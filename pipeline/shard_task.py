@@ -5,12 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from algorithms.device import Device
 from algorithms.gram import Gram
+from algorithms.histogram import Histogram
+from algorithms.smoothquant import Channels
 from algorithms.sampling import TUNING_TOKENS
+from algorithms.tiles import for_each, tiles
 from pipeline.context import Context, arriving
 from pipeline.fleet import Cost
 from pipeline.storage import Folder
@@ -26,10 +30,15 @@ LARGEST = float(np.finfo(np.float32).max)
 
 @dataclass
 class Evidence:
-    """What calibration saw at each site, by activation."""
+    """What calibration saw, by activation. To be smoothed, a site has `Channels` in place of a `Gram`."""
 
-    grams: dict[str, Gram] = field(default_factory=dict)
+    grams: dict[str, Any] = field(default_factory=dict)
     tuning: dict[str, np.ndarray] = field(default_factory=dict)
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+
+    def begin(self, shard: Shard, device: Device) -> None:
+        self.grams = {site.activation: (Channels if shard.scheme else Gram)(site.k, device) for site in shard.sites}
+        self.histograms = {name: Histogram() for name in shard.ranged}
 
 
 @dataclass(frozen=True)
@@ -82,16 +91,21 @@ class ShardTask:
         elif self.statistics:
             for name, gram in evidence.grams.items():
                 self.statistics.put(name, chain([evidence.tuning[name]], gram.bands()))
+            for name, histogram in evidence.histograms.items():
+                self.statistics.put(name, histogram.bands())
 
     def _solve(
         self, evidence: Evidence, reader: Reader, findings: Findings, context: Context
     ) -> Iterator[tuple[str, np.ndarray]]:
-        from shards import solving  # Numba is slow to import
+        from shards import smoothing, solving  # Numba is slow to import
 
         for site in self.shard.sites:
             if not solving.accepts(site, evidence.grams[site.activation], self.all_tokens, findings):
                 del evidence.grams[site.activation]
-        for result in solving.solve(self.shard, evidence.grams, evidence.tuning, reader, context.device, findings):
+        if scheme := self.shard.scheme:
+            findings.ranges |= scheme.ranges_of(evidence.histograms)
+        solve = smoothing.solve if scheme else solving.solve
+        for result in solve(self.shard, evidence.grams, evidence.tuning, reader, context.device, findings):
             context.check()
             yield result
 
@@ -100,10 +114,13 @@ class ShardTask:
         if self.statistics is None:
             return evidence
         reader.hold(weight.tensor for site in self.shard.sites for weight in site.weights)
-        for site in self.shard.sites:
-            arrays, gram = self.statistics.get(site.activation), Gram(site.k, context.device)
-            evidence.tuning[site.activation], evidence.grams[site.activation] = next(arrays), gram
+        evidence.begin(self.shard, context.device)
+        for name, gram in evidence.grams.items():
+            arrays = self.statistics.get(name)
+            evidence.tuning[name] = next(arrays)
             gram.merge(arrays)
+        for name, histogram in evidence.histograms.items():
+            histogram.merge(self.statistics.get(name))
         return evidence
 
     def _run_passes(self, reader: Reader, findings: Findings, context: Context) -> Evidence:
@@ -112,9 +129,8 @@ class ShardTask:
         runner, evidence = Runner(self.shard.program, self.decoder, reader, device, self.quantized), Evidence()
         check_weights(self.shard, self.weights, self.glimpses)
         for one_pass in self.passes:
-            evidence.grams |= {
-                site.activation: Gram(site.k, device) for site in self.shard.sites if one_pass.calibrates
-            }
+            if one_pass.calibrates:
+                evidence.begin(self.shard, device)
             self._run_pass(one_pass, runner, evidence, findings, context)
         return evidence
 
@@ -128,13 +144,17 @@ class ShardTask:
         with ThreadPoolExecutor(1) as writer, arriving(one_pass.lane, self.span.start, context) as batches:
             for index, rows in enumerate(batches):
                 context.check()
-                results = [runner.run(row[IDS], row, [IDS, NUMBERS, *gives, *surveyed], watched) for row in rows]
+                ranged = self.shard.ranged if one_pass.calibrates and index < one_pass.fitted else ()
+                wanted = [IDS, NUMBERS, *gives, *surveyed, *ranged]
+                results = [runner.run(row[IDS], row, wanted, watched) for row in rows]
                 survey(findings, surveyed, [row for row, _ in results])
                 if gives:
                     if written:
                         written.result()
                     handed = [{name: row[name] for name in (IDS, NUMBERS, *gives)} for row, _ in results]
                     written = writer.submit(one_pass.lane.put, self.span.stop, index, handed)
+                for row, _ in results:
+                    count_values({name: evidence.histograms[name] for name in ranged}, row, self.label, device.threads)
                 # Each check waits for the device, so the runtime cannot reuse a buffer that is still being read.
                 for site in sites:
                     runs, gram = [values[site.activation] for _, values in results], evidence.grams[site.activation]
@@ -170,6 +190,17 @@ def check_statistics(
         raise InputError(
             f"Calibration sample {max(peaks, key=peaks.__getitem__)} makes the input of {site.weights[0].name!r} "
             f"({label}) infinite, NaN or too large to square. Remove that sample, or check the model."
+        )
+
+
+def count_values(histograms: Mapping[str, Histogram], row: Row, label: str, threads: int) -> None:
+    names = list(histograms)
+    for_each(lambda at: histograms[names[at.start]].add(row[names[at.start]]), tiles(len(names), 1), threads)
+    if spoiled := next((name for name in names if histograms[name].has_nan), None):
+        samples = zip(row[NUMBERS], np.array_split(np.ravel(row[spoiled]), len(row[NUMBERS])), strict=True)
+        number = next(number for number, values in samples if np.isnan(values).any())
+        raise InputError(
+            f"Calibration sample {number + 1} makes {spoiled!r} ({label}) NaN. Remove that sample, or check the model."
         )
 
 

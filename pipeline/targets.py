@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from algorithms.methods import METHODS
+
 PORTABLE_BLOCKS = (32, 16, 64, 128)
+ACTIVATION_FORMATS = {"smoothquant": ("qoperator", "qdq"), "static": ("qdq", "qoperator"), "dynamic": ("qoperator",)}
 
 
 @dataclass(frozen=True)
@@ -11,11 +14,20 @@ class Target:
     provider: str | None  # its name in genai_config.json
     choices: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # a setting that is not here is free
     positive_scales: bool = False
+    # In place of `choices`, for the methods that quantize activations.
+    activation_choices: dict[str, tuple[Any, ...]] = field(
+        default_factory=lambda: {"format": ("qdq",), "weight_type": ("int8", "uint8", "safe")}
+    )
+
+    def choices_for(self, method: str) -> dict[str, tuple[Any, ...]]:
+        if method not in METHODS or not METHODS[method].activations:
+            return {"format": ("nbits", "qdq")} | self.choices
+        return self.choices | {"bits": (8,), "format": ACTIVATION_FORMATS[method]} | self.activation_choices
 
 
 LEVEL_0_FIRST = (0, 1, 2, 3, 4)
 TARGETS = {
-    "cpu": Target(None),
+    "cpu": Target(None, activation_choices={}),
     "cuda": Target("cuda", {"block_size": PORTABLE_BLOCKS, "accuracy_level": LEVEL_0_FIRST}),
     "webgpu": Target(
         "webgpu", {"block_size": PORTABLE_BLOCKS, "format": ("nbits",), "bits": (4, 8), "zero_points": ("integer",)}
@@ -43,5 +55,6 @@ TARGETS = {
             "accuracy_level": (0,),
         },
         positive_scales=True,
+        activation_choices={"format": ("qdq",), "activations": ("int8", "fp8"), "weight_type": ("int8",)},
     ),
 }

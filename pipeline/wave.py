@@ -32,7 +32,7 @@ def solve_shards(
     """`references` are rows whose last hidden states are to be kept."""
     parts, solved = plan.parts, solutions.spans()
     unsolved = {index for index, part in enumerate(parts) if part.shard.has_results and part.span not in solved}
-    measuring = {index for index in unsolved if parts[index].shard.sites or parts[index].shard.surveyed}
+    measuring = {index for index in unsolved if parts[index].shard.measures}
     calibrating = _must_run(parts, calibration, measuring, set())
     referring = [(route, _must_run(parts, route, set(), {len(parts) - 1})) for route in references if route.batches]
 

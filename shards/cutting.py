@@ -1,7 +1,7 @@
 """Cut a graph into shards, by structure alone."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -14,6 +14,8 @@ from shards.extraction import Extractor
 from shards.graph import inputs_of, is_standard, name_of, stored
 from shards.interface import main_output
 from shards.inventory import Inventory
+from shards.coverage import has_role
+from shards.scheme import Scheme
 from shards.spec import Shard, Site, Step
 from shards.uses import Use, by_activation, stream_of
 
@@ -36,7 +38,9 @@ class Segment:
 class Cutter:
     """Only values that depend on a weight cross a cut. Masks, positions and tables are recomputed where needed."""
 
-    def __init__(self, model: ir.Model, inventory: Inventory, method: str, foldable: bool, surveyed: bool) -> None:
+    def __init__(self, model: ir.Model, inventory: Inventory, method: str, foldable: bool, surveyed: bool, scheme: Scheme | None = None, ranged: Mapping[str, ir.Node] = {}) -> None:
+        """`ranged` are the values whose histograms are wanted, each with a node of the shard that is to take it."""
+        self._scheme, self._ranged = scheme, ranged
         self._foldable, self._surveyed = foldable, surveyed
         self._inventory = inventory
         self._method = method
@@ -76,9 +80,12 @@ class Cutter:
         nodes = self._extractor.nodes(takes, wanted) if self._surveyed else []
         tensors = (node for node in nodes if node.op_type not in SEQUENCE_MAKERS and not _rearranges_constant(node))
         surveyed = tuple(value.name for node in tensors for value in node.outputs if value.name)
-        program = self._extractor.extract(takes, wanted + surveyed)
+        starts = [*(segment.start for segment in self._segments), len(self._position)]
+        inside = range(starts[span.start], starts[span.stop])
+        ranged = tuple(name for name, node in self._ranged.items() if self._position[node] in inside)
+        program = self._extractor.extract(takes, wanted + surveyed + ranged)
         products = tuple(use.shape for use in every_use if use.activation is not None)
-        return Shard(takes, gives, program, tuple(sites), tuple(plain), products, self._method, surveyed)
+        return Shard(takes, gives, program, tuple(sites), tuple(plain), products, self._method, surveyed, self._scheme, ranged)
 
     def steps(self, span: range, whole: Shard) -> Iterator[Step]:
         """The shard `whole`, a segment at a time."""
@@ -146,7 +153,9 @@ class Cutter:
         changes = np.zeros(len(self._position) + 2, np.int64)
         for value, (born, last) in self._lifetimes.items():
             producer = value.producer()
-            cost = UNCUTTABLE if producer and producer.op_type in SEQUENCE_MAKERS else 1
+            # The input of a Relu that is folded into a range is not in the quantized graph.
+            may_vanish = self._scheme and any(has_role(node, "bounds") for node in value.consumers())
+            cost = UNCUTTABLE if may_vanish or (producer and producer.op_type in SEQUENCE_MAKERS) else 1
             changes[born + 1] += cost
             changes[last + 1] -= cost
         live = changes.cumsum()

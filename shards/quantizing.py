@@ -1,19 +1,21 @@
 """The rewrite of a method that quantizes activations, over all of a model's graphs."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from shards.coverage import label_of
+from shards.coverage import QUANTIZABLE, label_of
+from shards.errors import InputError
 from shards.editing import Editor
 from shards.graph import name_of
 from shards.integers import IntegerRewriter
-from shards.inventory import Inventory
+from shards.inventory import Inventory, Skipped
 from shards.measures import Measured, Measures
 from shards.overrides import Override
-from shards.scheme import Scheme
+from shards.scheme import ALL, Scheme
 from shards.selecting import Selection
 from shards.spec import Weight
 from shards.uses import Use
@@ -26,7 +28,8 @@ class Outcome:
     quantized: dict[str, str] = field(default_factory=dict)  # each node's operator
     floats: dict[str, tuple[str, str]] = field(default_factory=dict)  # each node's operator, and the reason
     integer_weights: set[str] = field(default_factory=set)  # that multiply a quantized activation
-    float_weights: dict[str, str] = field(default_factory=dict)  # that were solved and are not used, with the reason
+    reasons: dict[str, str] = field(default_factory=dict)  # why each of the others does not
+    float_weights: set[str] = field(default_factory=set)  # that were solved, and are not used
     share: float = 0  # of the weights, the head aside, that multiply a quantized activation
 
     @property
@@ -63,6 +66,20 @@ class ActivationRewriter:
         rewriter = IntegerRewriter(model, editor, self.scheme, products | lookups, measures, self.float_type)
         rewriter.rewrite(selection, list(lookups))
 
+    def finish(self) -> Outcome:
+        """Once every graph is rewritten. The inventory gains the weights that stayed float."""
+        outcome, inventory = self.outcome, self.inventory
+        if outcome.float_weights == inventory.weights.keys() and not (self.measured and self.measured.floats):
+            name, reason = next(iter(outcome.reasons.items()))
+            raise InputError(f"No weight can be quantized ({name!r} stays float: {reason}). Check the settings and data.")
+        for weight in (weight for weight in inventory.weights.values() if weight.name in outcome.float_weights):
+            shape = weight.kernel or weight.tensor.shape
+            inventory.skipped.append(Skipped(weight.name, shape, weight.tensor.nbytes, outcome.reasons[weight.name]))
+        layers = [use for use in inventory.uses if use.activation is not None and use != inventory.head]
+        sizes = [(math.prod(use.shape), use.matrix.name in outcome.integer_weights) for use in layers]
+        outcome.share = sum(size for size, is_integer in sizes if is_integer) / max(1, sum(size for size, _ in sizes))
+        return outcome
+
     def _weights(self, uses: Sequence[Use]) -> dict[ir.Node, Weight]:
         found = ((use.node, self.inventory.weights.get(name_of(use.matrix))) for use in uses)
         return {node: weight for node, weight in found if weight and weight.linear}
@@ -70,13 +87,16 @@ class ActivationRewriter:
     def _record(
         self, selection: Selection, products: Mapping[ir.Node, Weight], lookups: Mapping[ir.Node, Weight], prefix: str
     ) -> None:
-        outcome, inventory = self.outcome, self.inventory
+        outcome = self.outcome
         outcome.quantized |= {prefix + label_of(node): node.op_type for node in selection.chosen}
         outcome.floats |= {prefix + label_of(node): (node.op_type, why) for node, why in selection.reasons.items()}
         outcome.integer_weights |= {weight.name for node, weight in products.items() if node in selection.chosen}
-        used = outcome.integer_weights | {weight.name for weight in lookups.values()}
+        outcome.reasons |= {w.name: selection.reasons[node] for node, w in products.items() if node in selection.reasons}
         if not self.scheme.smooths:
-            outcome.float_weights |= {w.name: selection.reasons[node] for node, w in products.items() if w.name not in used}
-        layers = [use for use in inventory.uses if use.activation is not None and use != inventory.head]
-        sizes = [(use.shape[0] * use.shape[1], use.matrix.name in outcome.integer_weights) for use in layers]
-        outcome.share = sum(size for size, is_integer in sizes if is_integer) / max(1, sum(size for size, _ in sizes))
+            outcome.float_weights |= {weight.name for weight in products.values()}
+            outcome.float_weights -= outcome.integer_weights | {weight.name for weight in lookups.values()}
+
+
+def check_operators(scheme: Scheme) -> None:
+    if (unknown := next((name for name in scheme.operators if name not in (ALL, *QUANTIZABLE)), None)) is not None:
+        raise InputError(f"--operators cannot have {unknown[:60]!r}. Use {ALL}, or some of {', '.join(QUANTIZABLE)}.")

@@ -1,11 +1,13 @@
 """The settings of a method that quantizes activations."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from algorithms.histogram import Histogram
 from algorithms.linear import FP8, TYPES, Linear
+from algorithms.ranges import choose_range
 
 ALL = "all"
 
@@ -51,6 +53,10 @@ class Scheme:
 
     def names(self, op_type: str) -> bool:
         return ALL in self.operators or op_type in self.operators
+
+    def ranges_of(self, histograms: Mapping[str, Histogram]) -> dict[str, list[float]]:
+        form = self.ranges, self.grid.steps, self.grid.symmetric, self.percentile
+        return {name: [*choose_range(seen, *form)] for name, seen in histograms.items() if seen.finite}
 
     def weight_grid(self, kernel: Iterable[int] | None) -> Linear:
         """`kernel` is the size of a convolution's window."""

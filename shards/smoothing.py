@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from algorithms import smoothquant
+from algorithms.device import Device
 from algorithms.linear import Linear
 from algorithms.sampling import sampled_columns
 from algorithms.smoothquant import Channels
@@ -20,10 +21,11 @@ LARGEST_ERROR = float(__import__("os").environ.get("LE", 0.01))
 
 
 def solve(
-    shard: Shard, seen: Mapping[str, Channels], tuning: Matrices, reader: Reader, threads: int, findings: Findings
+    shard: Shard, seen: Mapping[str, Channels], tuning: Matrices, reader: Reader, device: Device, findings: Findings
 ) -> Results:
     """Yield each solved tensor with its key. A site that is not in `seen` keeps a float activation."""
     assert shard.scheme is not None
+    threads = device.threads
     column_gains: dict[str | None, np.ndarray] = {}
     for site in reversed(shard.sites):  # as in `solving.solve`, a producer comes after its consumer
         matrices, grid = solving.read_matrices(site, reader), site.weights[0].linear
