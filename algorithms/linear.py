@@ -46,7 +46,9 @@ class Linear:
         scales = np.maximum(-low, high) / (top - middle) if self.symmetric else (high - low) / (top - bottom)
         least = LEAST_SHARE * scales.max() if scales.max() > LEAST_SCALE else EMPTY_SCALE
         scales = np.asarray(np.maximum(scales, least), np.float32)
-        zeros = np.full(scales.shape, middle) if self.symmetric else np.clip(np.rint(bottom - low / scales), bottom, top)
+        zeros = (
+            np.full(scales.shape, middle) if self.symmetric else np.clip(np.rint(bottom - low / scales), bottom, top)
+        )
         return scales, np.asarray(zeros).astype(self.dtype)
 
     def codes(self, values: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> np.ndarray:

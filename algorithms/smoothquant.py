@@ -1,5 +1,6 @@
 """SmoothQuant (Xiao et al., 2023): move an activation's outliers into the weights, until both fit 8 bits."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from algorithms.ranges import Range
 from algorithms.sampling import TINY, sampled_columns
 
 STRENGTHS = tuple(round(0.05 * step, 2) for step in range(21))
+AMPLE_TOKENS = 2**13
 
 
 class Channels:
@@ -34,7 +36,12 @@ class Channels:
         return bool(np.isfinite(self.energy).all())
 
     def range_after(self, gains: np.ndarray) -> Range:
-        return float((self.low / gains).min()), float((self.high / gains).max())
+        """Smoothing brings many channels' extremes near its ends, so after few tokens it leaves room for larger ones.
+
+        The largest of n normal values grows as the root of log n.
+        """
+        room = max(1, math.log(AMPLE_TOKENS, max(self.tokens, 2))) ** 0.5
+        return room * float((self.low / gains).min()), room * float((self.high / gains).max())
 
     def bands(self) -> Iterator[np.ndarray]:
         return iter([np.array([self.tokens]), self.low, self.high, self.energy])

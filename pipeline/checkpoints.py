@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from algorithms.methods import METHODS
+from pipeline import activation_settings
 from pipeline.delivery import described
 from pipeline.samples import Samples
 from pipeline.settings import Job
@@ -19,7 +20,7 @@ CUTS = 1
 SOLVE_SETTINGS = ("method", "bits", "block_size", "symmetric", "head_bits", "schedule", "target", "format", "dtype")
 OUTPUT_SETTINGS = (*SOLVE_SETTINGS, "layout", "max_file_size", "accuracy_level", "validate", "max_kl")
 # These enter a key only when they are set, so that a new setting leaves every stored key as it is.
-RARE_SOLVE_SETTINGS = ("zero_points", "override")
+RARE_SOLVE_SETTINGS = ("zero_points", "override", *activation_settings.SETTINGS)
 RARE_OUTPUT_SETTINGS = ("dim", "opset", "min_snr", "min_agreement", "budget_bits", "target_kl")
 
 

@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,6 +41,8 @@ from pipeline.version import __version__
 from pipeline.wave import solve_shards
 from shards import halving
 from shards.errors import DamagedError, InputError, RefusedError
+from shards.measures import Measured
+from shards.spec import Findings
 from shards.stitching import Origins
 from shards.tensors import Reader
 
@@ -176,6 +179,8 @@ class _Run:
                 self.stored.turn_to(widths)
             plan, mix = self._plan(limit, widths), mixer.mix(widths)
             self._solve(plan, crew)
+        if self.planner.scheme:
+            plan = self._plan(limit, measured=self._measured())
         stitched, kept = self._stitch(plan, self.stored.staging, crew)
         validation = None
         if mix and job.target_kl:
@@ -201,8 +206,22 @@ class _Run:
         self.output.deliver(self.stored.staging, companions, report)
         return report
 
-    def _plan(self, limit: int, widths: Widths | None = None) -> Plan:
-        return Planner(self.job, self.source, widths).plan(self._load, limit, self.stored.solutions.spans())
+    def _plan(self, limit: int, widths: Widths | None = None, measured: Measured | None = None) -> Plan:
+        return Planner(self.job, self.source, widths).plan(self._load, limit, self.stored.solutions.spans(), measured)
+
+    def _measured(self, floats: Collection[str] = ()) -> Measured:
+        """What the rewrite of activations needs, with the nodes or weights named in `floats` left in float."""
+        tensors = {key: tensor for solution in self.solved.values() for key, tensor in solution.tensors.items()}
+        return Measured(self._findings(), tensors, self._origins(), floats)
+
+    def _findings(self) -> Findings:
+        findings = Findings()
+        for solution in self.solved.values():
+            findings.update(solution.findings)
+        return findings
+
+    def _origins(self) -> Origins:
+        return Origins(Reader(self.source.folder), Reader(self.stored.solutions))
 
     def _solve(self, plan: Plan, crew: Crew) -> None:
         stored = self.stored
@@ -231,8 +250,7 @@ class _Run:
     def _stitch(self, plan: Plan, folder: Folder, crew: Crew) -> tuple[gate.Stitched, list[str]]:
         """Also returns the values that had to stay fp32."""
         narrowed, kept = halving.halve(plan.quantized[0], self._peaks()) if self.planner.halves else (set(), [])
-        origins = Origins(Reader(self.source.folder), Reader(self.stored.solutions))
-        files = stitch(plan, origins, self.solved.values(), narrowed, self.naming, folder, crew)
+        files = stitch(plan, self._origins(), self.solved.values(), narrowed, self.naming, folder, crew)
         is_bf16 = self.planner.float_type == ir.DataType.BFLOAT16
         return gate.Stitched(self.job, plan, self.source, folder, files, self.naming.graphs, is_bf16), kept
 
@@ -277,5 +295,6 @@ class _Run:
             validation=validation,
             shards=reporting.shard_results(plan, self.solved, self.solved_before),
             float_weights=plan.float_weights,
+            activations=reporting.activations_of(self.job, plan, self._findings()),
             files={} if failed else files | {name: described(content) for name, content in companions.items()},
         )

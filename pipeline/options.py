@@ -23,6 +23,9 @@ METAVARS = {
     "override": "PATTERN:SETTINGS",
     "budget_bits": "B",
     "target_kl": "K",
+    "percentile": "P",
+    "strength": "ALPHA",
+    "operators": "TYPES",
 }
 
 

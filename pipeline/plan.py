@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from pipeline import costs
+from pipeline.activation_settings import scheme_of
 from pipeline.costs import Workload
 from pipeline.fleet import Cost
 from pipeline.mixing import Mixer
@@ -20,6 +22,8 @@ from shards.decoder import Decoder
 from shards.errors import InputError
 from shards.interface import read_decoder
 from shards.inventory import Precision, take_inventory
+from shards.measures import Measured
+from shards.quantizing import ActivationRewriter, Outcome, check_operators
 from shards.rewriting import rewrite
 from shards.signature import is_language_model, read_signature
 from shards.spec import Shard, Step
@@ -47,6 +51,7 @@ class Plan:
     result_keys: dict[str, str]
     output_bytes: int
     file_cap: int
+    activations: Outcome | None = None  # with a method that quantizes them
 
     @property
     def worker_bytes(self) -> int:
@@ -68,7 +73,9 @@ class Planner:
 
     def __init__(self, job: Job, source: Source, widths: Mapping[str, int] | None = None) -> None:
         """`widths` are what mixed precision has chosen."""
-        self._job = job
+        self._job, self.scheme = job, scheme_of(job)
+        if self.scheme:
+            check_operators(self.scheme)
         self._models = self._load(source)
         opsets.check_opset(self._models[-1], job.opset)
         self._is_flat = views.is_flat(self._models)
@@ -81,9 +88,10 @@ class Planner:
         ):
             raise InputError("--dtype fp16 needs one fp32 graph with no branches or loops. Export it as fp16 instead.")
         precision = Precision(
-            job.bits, None if job.head_bits == "float" else job.head_bits, job.block_size, job.symmetric, job.format,
+            job.bits, None if job.head_bits == "float" else job.head_bits, job.block_size, job.symmetric,
+            "qdq" if job.format == "qdq" else "nbits",
             np.dtype(np.float16) if self.halves else None, TARGETS[job.target].positive_scales,
-            job.zero_points == "float", job.overrides, job.widths,
+            job.zero_points == "float", job.overrides, job.widths, self.scheme,
         )  # fmt: skip
         self._inventory = take_inventory(self._view.graph, [model.graph for model in self._models], precision)
         if not self._inventory.weights:
@@ -105,16 +113,26 @@ class Planner:
         if job.labels and predicts:
             raise InputError("--labels is for classifiers, and this is a language model. Use --target-kl.")
 
-    def plan(self, load: Workload, memory: int, solved: Collection[range] = ()) -> Plan:
-        """A shard is a layer, halved until it fits `memory`, and as an earlier run halved it if that was `solved`."""
-        cutter = Cutter(self._view, self._inventory, self._job.method, self._is_flat, self.is_half and self.reads_rows)
+    def plan(
+        self, load: Workload, memory: int, solved: Collection[range] = (), measured: Measured | None = None
+    ) -> Plan:
+        """A shard is a layer, halved until it fits `memory`, and as an earlier run halved it if that was `solved`.
+
+        Until activations are `measured`, a graph that quantizes them holds stand-ins for their scales.
+        """
+        job, scheme = self._job, self.scheme
+        float_type = self.float_type or ir.DataType.FLOAT
+        rewriter = scheme and ActivationRewriter(scheme, self._inventory, job.overrides, float_type, measured)
+        ranged = rewriter.ranged(self._view.graph) if rewriter else {}
+        surveyed = self.is_half and self.reads_rows and not scheme
+        cutter = Cutter(self._view, self._inventory, job.method, self._is_flat, surveyed, scheme, ranged)
         layers = cutter.layers()
 
         def parts_of(span: range) -> Iterator[Part]:
             shard = cutter.shard(span)
             is_last = span.stop == layers[-1].stop
             tokens = (0 if is_last else load.gate_tokens) + (
-                load.calibration_tokens if shard.surveyed or not is_last else 0
+                load.calibration_tokens if shard.surveyed or shard.ranged or not is_last else 0
             )
             steps = tuple(cutter.steps(span, shard)) if self.is_sequential else ()
             cost = costs.sequential_cost(shard, steps, load) if steps else costs.shard_cost(shard, tokens, True, load)
@@ -128,16 +146,21 @@ class Planner:
         parts = [part for layer in layers for part in parts_of(layer)]
         shards, keys = [part.shard for part in parts], dict[str, str]()
         for model in self._models:
-            keys |= rewrite(model, self._inventory.to_rewrite, shards, self._job.accuracy_level)
+            prefix = "" if model is self._models[-1] else views.ENCODER
+            then = partial(rewriter.rewrite, model, prefix=prefix) if rewriter else None
+            keys |= rewrite(model, self._inventory.to_rewrite, shards, job.accuracy_level, then)
+        outcome = rewriter.finish() if rewriter else None
         skipped = [FloatWeight(**vars(weight)) for weight in self._inventory.skipped]
         size = sum(stitched_size(model, self.halves) for model in self._models)
-        return Plan(parts, load, self.decoder, skipped, self._models, keys, size, self._job.max_file_size)
+        return Plan(parts, load, self.decoder, skipped, self._models, keys, size, job.max_file_size, outcome)
 
     def _load(self, source: Source) -> list[ir.Model]:
-        if self._job.format != "qdq":
-            return source.load()
-        narrowest = min([self._job.bits, *(entry.bits for entry in self._job.overrides if entry.bits)])
-        return [opsets.ready_for_qdq(model, narrowest) for model in source.load()]
+        job, models = self._job, source.load()
+        if self.scheme:
+            models = [opsets.at_least(model, self.scheme.opset) for model in models]
+        widths = [job.bits, *(entry.bits for entry in job.overrides if entry.bits)]
+        has_blocks = not self.scheme or self.scheme.smooths or min(widths) < 8 or job.head_bits == 4
+        return [opsets.ready_for_qdq(m, min(widths)) for m in models] if job.format == "qdq" and has_blocks else models
 
 
 def decoder_of(view: ir.Model, source: Source) -> Decoder:

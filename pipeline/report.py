@@ -54,6 +54,30 @@ class Mix(Section):
     tuning_kl: float | None = None  # with --target-kl
 
 
+class FloatNode(Section):
+    name: str
+    operator: str
+    reason: str
+
+
+class Smoothing(Section):
+    """`error` is what rounding the activation adds to a typical tuning token's output, whether or not it is rounded."""
+
+    strength: float
+    error: float
+
+
+class Activations(Section):
+    """What a method that quantizes activations did with them."""
+
+    type: str
+    integer_share: float  # of the multiplications by weights, for one token or pixel each, without the head's
+    operators: dict[str, int]  # how many of each take quantized activations
+    float_nodes: list[FloatNode]  # that could have
+    weight_only: dict[str, str] = {}  # quantized weights that multiply a float activation, with the reason
+    smoothing: dict[str, Smoothing] = {}  # by weight
+
+
 class Shift(Section):
     """One task on one worker, in seconds since the run began."""
 
@@ -131,6 +155,7 @@ class Report(Section):
     shards: list[ShardResult]
     float_weights: list[FloatWeight]
     mix: Mix | None = None
+    activations: Activations | None = None
     timeline: list[Shift] = []
     kept_in_fp32: list[str] = []
     fp16_overflows: dict[str, float] = {}

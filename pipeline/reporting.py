@@ -5,11 +5,13 @@ from typing import Any
 
 from pipeline import checkpoints
 from pipeline.plan import Plan
-from pipeline.report import ShardResult, Tokens, WeightResult
+from pipeline.report import Activations, FloatNode, ShardResult, Smoothing, Tokens, WeightResult
 from pipeline.samples import Rows, are_tensors, count_tokens
 from pipeline.settings import Job
 from pipeline.store import Solution
 from shards.spec import Findings, Shard
+
+IN_BLOCKS = "it is rounded in blocks: it is the head, experts, shared by several activations, or narrower than 8 bits"
 
 
 def settings_of(job: Job) -> dict[str, Any]:
@@ -27,11 +29,29 @@ def shard_results(plan: Plan, solved: Mapping[range, Solution], resumed: Collect
     return [_shard_result(part.shard, solved[part.span].findings, part.span in resumed) for part in parts]
 
 
+def activations_of(job: Job, plan: Plan, findings: Findings) -> Activations | None:
+    if (outcome := plan.activations) is None:
+        return None
+    weights = [weight for part in plan.parts for weight in part.shard.weights if weight.multiplied]
+    unused = outcome.integer_weights | outcome.float_weights
+    return Activations(
+        type=job.activations,
+        integer_share=outcome.share,
+        operators=outcome.counts,
+        float_nodes=[FloatNode(name=name, operator=kind, reason=why) for name, (kind, why) in outcome.floats.items()],
+        weight_only={w.name: outcome.reasons.get(w.name, IN_BLOCKS) for w in weights if w.name not in unused},
+        smoothing={
+            name: Smoothing(strength=strength, error=findings.activation_errors[name])
+            for name, strength in findings.strengths.items()
+        },
+    )
+
+
 def _shard_result(shard: Shard, findings: Findings, resumed: bool) -> ShardResult:
     results = {
         weight.name: WeightResult(
             bits=weight.grid.bits,
-            block_size=weight.grid.block_size,
+            block_size=weight.k if weight.linear else weight.grid.block_size,
             parameters=weight.k * weight.n,
             error=findings.errors.get(weight.label),
             rounding_error=findings.rounding_errors.get(weight.label),

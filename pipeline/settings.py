@@ -11,6 +11,7 @@ from pydantic.dataclasses import dataclass
 from pydantic_core import ArgsKwargs
 
 from algorithms.methods import METHODS
+from pipeline import activation_settings
 from pipeline.targets import TARGETS
 from shards.errors import InputError
 from shards.overrides import Override
@@ -20,7 +21,7 @@ DEFAULT_SEQ_LEN = 512
 GATE_TOKENS = 4096
 DEFAULT_SAMPLES, GATE_SAMPLES = 128, 64  # for a model that is not a language model
 # A switch's other spelling, as a flag and in a job file.
-OPPOSITES = {"symmetric": "asymmetric", "validate": "no_validate"}
+OPPOSITES = {"symmetric": "asymmetric", "validate": "no_validate", "per_channel": "per_tensor"}
 
 
 def _path_as_text(value: Any) -> Any:
@@ -45,6 +46,13 @@ def _as_choice(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     return int(value) if value.isdecimal() else value.lower()
+
+
+def _as_names(value: Any) -> Any:
+    entries = [value] if isinstance(value, str) else value
+    if not isinstance(entries, list | tuple) or not all(isinstance(entry, str) for entry in entries):
+        return value
+    return sorted({name.strip() for entry in entries for name in entry.split(",")})
 
 
 def _as_entries(value: Any) -> Any:
@@ -73,16 +81,22 @@ class Job:
         None, description="Parquet, Arrow, JSON, CSV or plain text: a file, folder or glob."
     )
     column: str | None = Field(None, description="The data's column.  [default: input_ids, text or messages]")
-    method: Annotated[MethodName, Choice] = Field("gptq", description="rtn, kquant and hqq need no data.")
-    bits: Annotated[Literal[2, 4, 8], Choice] = Field(4, description="Bits for each weight.")
+    method: Annotated[MethodName, Choice] = Field(
+        "gptq",
+        description="The last three quantize activations too. rtn, kquant, hqq and dynamic need no data.",
+    )
+    bits: Annotated[Literal[2, 4, 8], Choice] = Field(
+        4, description="Bits for each weight; 8 where activations are quantized too."
+    )
     block_size: Annotated[Literal[16, 32, 64, 128, 256], Choice] = Field(32, description="Weights for each scale.")
     symmetric: bool = Field(False, description="A symmetric grid stores no zero points.")
     head_bits: Annotated[Literal[4, 8, "float"], Choice] = Field(8, description="Bits for the head and token table.")
     target: Annotated[Literal["cpu", "cuda", "webgpu", "dml", "tensorrt"], Choice] = Field(
         "cpu", description="Where the model will run. It sets other defaults, and refuses what is not legal there."
     )
-    format: Annotated[Literal["nbits", "qdq"], Choice] = Field(
-        "nbits", description="nbits is MatMulNBits; qdq is standard ONNX, with blocked DequantizeLinear."
+    format: Annotated[Literal["nbits", "qdq", "qoperator"], Choice] = Field(
+        "nbits",
+        description="nbits is MatMulNBits; qdq is standard DequantizeLinear; qoperator is integer operators.",
     )
     dtype: Annotated[Literal["source", "fp16"], Choice] = Field(
         "source", description="The output's float type. fp16 from an fp32 source needs --calibration."
@@ -150,16 +164,34 @@ class Job:
         (), description="Fix a dynamic dimension, as batch_size=1, or an input, as x=1x3x224x224. May be repeated."
     )
     opset: int | None = Field(None, ge=7, le=28, description="The output's opset.  [default: the least change]")
+    activations: Annotated[Literal["uint8", "int8", "uint16", "int16", "fp8"], Choice] = Field(
+        "uint8", description="The type of quantized activations. fp8 is E4M3, for weights too."
+    )
+    weight_type: Annotated[Literal["safe", "int8", "uint8"], Choice] = Field(
+        "safe", description="Beside quantized activations. safe is int8 that cannot saturate on x86 without VNNI."
+    )
+    per_channel: bool = Field(True, description="Whether such weights have a scale for each output channel.")
+    ranges: Annotated[Literal["mse", "minmax", "percentile", "entropy"], Choice] = Field(
+        "mse", description="How static chooses each activation's range from its histogram."
+    )
+    percentile: float = Field(99.999, gt=50, le=100, description="The share of values that such a range holds.")
+    strength: float | None = Field(
+        None, ge=0, le=1, description="How far smoothquant moves outliers into weights.  [default: chosen by site]"
+    )
+    operators: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = Field(
+        (), max_length=100, description="Quantize just these, as Conv,Add, or all.  [default: each where it pays]"
+    )
 
     @model_validator(mode="wrap")
     @classmethod
     def _explained(cls, given: Any, validate: Any) -> Any:
-        """Fill in the target's defaults, and turn any refusal into a message for users."""
+        """Fill in the target's and the method's defaults, and turn any refusal into a message for users."""
         try:
-            if isinstance(given, ArgsKwargs) and (
-                target := TARGETS.get(str((given.kwargs or {}).get("target")).lower())
-            ):
-                defaults = {name: choices[0] for name, choices in target.choices.items()}
+            if isinstance(given, ArgsKwargs):
+                named = dict(zip((field.name for field in fields(Job)), given.args, strict=False)) | (
+                    given.kwargs or {}
+                )
+                defaults = {name: value for name, value in _defaults(named).items() if name not in named}
                 given = ArgsKwargs(given.args, defaults | (given.kwargs or {}))
             job = validate(given)
         except ValidationError as error:
@@ -169,10 +201,12 @@ class Job:
         return job
 
     def _check_choices(self) -> None:
-        for name, choices in TARGETS[self.target].choices.items():
+        for name, choices in TARGETS[self.target].choices_for(self.method).items():
             if getattr(self, name) not in choices:
                 legal = flag(name) if name in OPPOSITES else f"{flag(name)} {' or '.join(map(str, choices))}"
-                raise InputError(f"--target {self.target} cannot run {name} {getattr(self, name)}. Use {legal}.")
+                by_method = self.target == "cpu" or (self.method in activation_settings.EVERY and name == "bits")
+                cause = f"--method {self.method} cannot have" if by_method else f"--target {self.target} cannot run"
+                raise InputError(f"{cause} {name} {getattr(self, name)}. Use {legal}.")
         for entry in self.overrides:
             for name in ("bits", "block_size"):
                 if getattr(entry, name) not in (None, *self.legal(name)):
@@ -183,7 +217,7 @@ class Job:
 
     def _check_combinations(self) -> None:
         mixing = "--target-kl" if self.target_kl else "--budget-bits"
-        conflicts = {
+        conflicts: dict[str, object] = {
             "--budget-bits and --target-kl each choose the widths. Use one.": self.budget_bits and self.target_kl,
             f"{mixing} needs two widths, and --target {self.target} has one.": self.mixed and len(self.widths) < 2,
             "--schedule sequential needs --method gptq.": self.schedule == "sequential" and self.method != "gptq",
@@ -192,6 +226,10 @@ class Job:
                 and (self.symmetric or self.bits == 8 or self.format != "nbits" or self.mixed)
             ),
         }
+        defaults = {name: field.default for name, field in self.__pydantic_fields__.items()}  # type: ignore[attr-defined]
+        defaults |= _defaults({"target": self.target, "method": self.method})
+        changed = [name for name in activation_settings.SETTINGS if getattr(self, name) != defaults[name]]
+        conflicts |= activation_settings.conflicts(self, {name: flag(OPPOSITES.get(name, name)) for name in changed})
         if conflict := next((message for message, holds in conflicts.items() if holds), None):
             raise InputError(conflict)
 
@@ -217,6 +255,13 @@ class Job:
         """Those that mixed precision solves. In qdq, 2 bits would need an opset that few runtimes have."""
         legal = sorted(self.legal("bits")) if self.mixed else []
         return tuple(bits for bits in legal if bits > 2 or self.format != "qdq")
+
+
+def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    target = TARGETS.get(str(given.get("target", "cpu")).lower())
+    choices = target.choices_for(str(given.get("method")).lower()) if target else {}
+    only_in_qdq = str(given.get("activations")).lower() in ("uint16", "int16", "fp8")
+    return {name: values[0] for name, values in choices.items()} | ({"format": "qdq"} if only_in_qdq else {})
 
 
 def flag(name: str) -> str:

@@ -12,8 +12,8 @@ import numpy as np
 from algorithms.device import Device
 from algorithms.gram import Gram
 from algorithms.histogram import Histogram
-from algorithms.smoothquant import Channels
 from algorithms.sampling import TUNING_TOKENS
+from algorithms.smoothquant import Channels
 from algorithms.tiles import for_each, tiles
 from pipeline.context import Context, arriving
 from pipeline.fleet import Cost

@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from algorithms.methods import METHODS
 from shards import folding
+from shards.coverage import has_role
 from shards.extraction import Extractor
 from shards.graph import inputs_of, is_standard, name_of, stored
 from shards.interface import main_output
 from shards.inventory import Inventory
-from shards.coverage import has_role
 from shards.scheme import Scheme
 from shards.spec import Shard, Site, Step
 from shards.uses import Use, by_activation, stream_of
@@ -38,7 +38,16 @@ class Segment:
 class Cutter:
     """Only values that depend on a weight cross a cut. Masks, positions and tables are recomputed where needed."""
 
-    def __init__(self, model: ir.Model, inventory: Inventory, method: str, foldable: bool, surveyed: bool, scheme: Scheme | None = None, ranged: Mapping[str, ir.Node] = {}) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        inventory: Inventory,
+        method: str,
+        foldable: bool,
+        surveyed: bool,
+        scheme: Scheme | None = None,
+        ranged: Mapping[str, ir.Node] = {},
+    ) -> None:
         """`ranged` are the values whose histograms are wanted, each with a node of the shard that is to take it."""
         self._scheme, self._ranged = scheme, ranged
         self._foldable, self._surveyed = foldable, surveyed
@@ -85,7 +94,9 @@ class Cutter:
         ranged = tuple(name for name, node in self._ranged.items() if self._position[node] in inside)
         program = self._extractor.extract(takes, wanted + surveyed + ranged)
         products = tuple(use.shape for use in every_use if use.activation is not None)
-        return Shard(takes, gives, program, tuple(sites), tuple(plain), products, self._method, surveyed, self._scheme, ranged)
+        return Shard(
+            takes, gives, program, tuple(sites), tuple(plain), products, self._method, surveyed, self._scheme, ranged
+        )
 
     def steps(self, span: range, whole: Shard) -> Iterator[Step]:
         """The shard `whole`, a segment at a time."""

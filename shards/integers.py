@@ -164,12 +164,16 @@ class IntegerRewriter:
     def _carry(self, node: ir.Node) -> None:
         """Move or select codes, where the operator moved or selected floats."""
         coded, is_qdq = self._coder.born_coded[operands_of(node)[0]], self._is_qdq(node)
-        result = self._again(node, [self._coder.dequantize(node, coded.parts) if is_qdq else coded.codes, *node.inputs[1:]])
+        result = self._again(
+            node, [self._coder.dequantize(node, coded.parts) if is_qdq else coded.codes, *node.inputs[1:]]
+        )
         if OPERATORS[node.op_type].gives_indices:
             self._editor.replace(node, result)
         else:
             stem = name_of(node.outputs[0])
-            self._give(node, self._coder.quantize(node, result, coded.grid, stem) if is_qdq else Coded(result, coded.grid))
+            self._give(
+                node, self._coder.quantize(node, result, coded.grid, stem) if is_qdq else Coded(result, coded.grid)
+            )
 
     def _dequantize_weight(self, node: ir.Node, weight: Weight) -> None:
         """ONNX Runtime turns this into MatMulNBits."""
@@ -234,10 +238,10 @@ class IntegerRewriter:
         index = int(add.inputs[0] is product.outputs[0])
         old = add.inputs[index]
         assert old is not None
-        if self._type_of(product) == FLOAT and self._measures.holds_bias(old, weight, operand.grid.step):
-            if bias := self._bias(product, old, operand, weight):
-                add.replace_input_with(index, self._dequantized_bias(product, *bias))
-                self._editor.drop_if_unread(old)
+        fits = self._type_of(product) == FLOAT and self._measures.holds_bias(old, weight, operand.grid.step)
+        if fits and (bias := self._bias(product, old, operand, weight)):
+            add.replace_input_with(index, self._dequantized_bias(product, *bias))
+            self._editor.drop_if_unread(old)
 
     def _again(
         self,

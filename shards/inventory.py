@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from algorithms.grid import Grid
 from shards import layout
+from shards.coverage import names_of
 from shards.errors import InputError
 from shards.graph import ancestry, name_of, stored
 from shards.interface import main_output
 from shards.overrides import Override
-from shards.coverage import names_of
 from shards.scheme import Scheme
 from shards.spec import Form, Weight
 from shards.uses import EXPERT_MATRICES, Readings, Use, read_constants
@@ -115,11 +115,7 @@ def _admit(inventory: Inventory, matrix: ir.Value, seen: Readings, saved: Readin
     outer = any(use.activation is None or use == inventory.head for use in uses)
     scheme, is_experts = precision.scheme, uses[0].node.op_type == "MoE"
     # One operator holds all of an MoE node's experts, at one width.
-    fellows = (
-        [v for at, v in enumerate(uses[0].node.inputs) if v and at in EXPERT_MATRICES]
-        if is_experts
-        else [matrix]
-    )
+    fellows = [v for at, v in enumerate(uses[0].node.inputs) if v and at in EXPERT_MATRICES] if is_experts else [matrix]
     names = [*map(name_of, fellows), *(use.node.name for use in uses + _uses(saved) if use.node.name)]
     if scheme:
         names += (name for use in uses + _uses(saved) for name in names_of(use.node))

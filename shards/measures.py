@@ -65,7 +65,9 @@ class Measures:
         if self.measured is None:
             return np.ones(shape, np.float32)
         if weight.name not in self._scales:
-            chunks = self.measured.origins.chunks(Piece(self.measured.tensors[result_key("scales", weight.label)], 0, False))
+            chunks = self.measured.origins.chunks(
+                Piece(self.measured.tensors[result_key("scales", weight.label)], 0, False)
+            )
             self._scales[weight.name] = np.frombuffer(b"".join(chunks), np.float32).reshape(shape)
         return self._scales[weight.name]
 

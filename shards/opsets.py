@@ -14,16 +14,22 @@ def ready_for_qdq(model: ir.Model, narrowest: int) -> ir.Model:
     opset, ir_version = VERSIONS[narrowest]
     model.ir_version = max(model.ir_version, ir_version)
     current = model.opset_imports.get("", opset)
-    remedy = f"The format needs it. Export the model with opset {opset}, or use --format nbits."
+    remedy = f"The format needs opset {opset}. Export the model with it, or use --format nbits."
     return model if current >= opset else _converted(model, opset, remedy)
 
 
-def at_opset(model: ir.Model, opset: int) -> ir.Model:
+def at_least(model: ir.Model, opset: int) -> ir.Model:
+    if model.opset_imports.get("", 0) >= opset:
+        return model
+    return at_opset(model, opset, f"The method needs it. Export the model with opset {opset}.")
+
+
+def at_opset(model: ir.Model, opset: int, remedy: str = "Export it with that opset, or leave out --opset.") -> ir.Model:
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     model.ir_version = max(model.ir_version, needed)
     if model.opset_imports.setdefault("", opset) == opset:
         return model
-    return _converted(model, opset, "Export it with that opset, or leave out --opset.")
+    return _converted(model, opset, remedy)
 
 
 def check_opset(model: ir.Model, wanted: int | None) -> None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from shards.coverage import QUANTIZABLE, label_of
-from shards.errors import InputError
 from shards.editing import Editor
+from shards.errors import InputError
 from shards.graph import name_of
 from shards.integers import IntegerRewriter
 from shards.inventory import Inventory, Skipped
@@ -71,7 +71,9 @@ class ActivationRewriter:
         outcome, inventory = self.outcome, self.inventory
         if outcome.float_weights == inventory.weights.keys() and not (self.measured and self.measured.floats):
             name, reason = next(iter(outcome.reasons.items()))
-            raise InputError(f"No weight can be quantized ({name!r} stays float: {reason}). Check the settings and data.")
+            raise InputError(
+                f"No weight can be quantized ({name!r} stays float: {reason}). Check the settings and data."
+            )
         for weight in (weight for weight in inventory.weights.values() if weight.name in outcome.float_weights):
             shape = weight.kernel or weight.tensor.shape
             inventory.skipped.append(Skipped(weight.name, shape, weight.tensor.nbytes, outcome.reasons[weight.name]))
@@ -91,7 +93,9 @@ class ActivationRewriter:
         outcome.quantized |= {prefix + label_of(node): node.op_type for node in selection.chosen}
         outcome.floats |= {prefix + label_of(node): (node.op_type, why) for node, why in selection.reasons.items()}
         outcome.integer_weights |= {weight.name for node, weight in products.items() if node in selection.chosen}
-        outcome.reasons |= {w.name: selection.reasons[node] for node, w in products.items() if node in selection.reasons}
+        outcome.reasons |= {
+            w.name: selection.reasons[node] for node, w in products.items() if node in selection.reasons
+        }
         if not self.scheme.smooths:
             outcome.float_weights |= {weight.name for weight in products.values()}
             outcome.float_weights -= outcome.integer_weights | {weight.name for weight in lookups.values()}

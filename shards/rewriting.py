@@ -15,7 +15,11 @@ SIGNATURE = "shardquant, shard by shard"
 
 
 def rewrite(
-    model: ir.Model, uses: Mapping[str, list[Use]], shards: Sequence[Shard], accuracy_level: int, then: Callable[[Editor], None] | None = None
+    model: ir.Model,
+    uses: Mapping[str, list[Use]],
+    shards: Sequence[Shard],
+    accuracy_level: int,
+    then: Callable[[Editor], None] | None = None,
 ) -> dict[str, str]:
     """Change `model` in place. Returns the result key that will fill each new initializer, by its name.
 

@@ -31,6 +31,11 @@ class Scheme:
         return Linear(TYPES[self.activations], self.symmetric or self.is_fp8)
 
     @property
+    def opset(self) -> int:
+        """The first with a scale for each channel, with FP8, or with 16 bits."""
+        return 13 if self.is_bytes else 19 if self.is_fp8 else 21
+
+    @property
     def is_fp8(self) -> bool:
         return self.activations == "fp8"
 

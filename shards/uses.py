@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from shards.coverage import fits_qattention, operator_of
-from shards.scheme import Scheme
 from shards.graph import SHAPE_READERS, ancestry, constant_behind, is_standard, name_of, swaps_axes
 from shards.interface import token_inputs
+from shards.scheme import Scheme
 
 WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 EXPERT_MATRICES = (2, 4, 6)  # MoE's inputs
@@ -80,7 +80,11 @@ def stream_of(use: Use) -> ir.Value | None:
 
 
 def _readings(
-    constant: ir.Value, tensor: ir.TensorProtocol, tokens: set[ir.Value], positions: dict[ir.Node, int], scheme: Scheme | None
+    constant: ir.Value,
+    tensor: ir.TensorProtocol,
+    tokens: set[ir.Value],
+    positions: dict[ir.Node, int],
+    scheme: Scheme | None,
 ) -> Iterator[Use | str]:
     """Each reading of a constant, seen through Transpose and Identity."""
     rank = len(tensor.shape)
@@ -101,7 +105,9 @@ def _readings(
             elif rank == 3 and node.op_type == "MoE" and index in EXPERT_MATRICES:
                 yield Use(node, positions[node], constant, True, node.inputs[0])
             elif scheme and index == 1 and node.op_type in ("Conv", "Attention") and operator_of(node):
-                yield _obstacle(node, tensor, flipped, scheme) or Use(node, positions[node], constant, rank > 2, node.inputs[0])
+                yield _obstacle(node, tensor, flipped, scheme) or Use(
+                    node, positions[node], constant, rank > 2, node.inputs[0]
+                )
             elif rank > 2 and not (scheme and is_standard(node, "Identity")):
                 yield "it is neither a 2-D matrix nor the experts of an MoE node"
             elif is_standard(node, "Identity") or swaps_axes(node):
