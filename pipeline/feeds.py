@@ -15,7 +15,7 @@ from pipeline.source import Source
 from pipeline.tokens import Tokenization
 from shards.decoder import Input
 from shards.errors import InputError
-from shards.signature import LABEL, Signature
+from shards.signature import LABEL, Signature, shown
 from shards.views import ENCODER
 
 Feed = dict[str, np.ndarray]
@@ -43,7 +43,7 @@ class InputColumns(Columns):
                 chosen |= self.among(names, {role: spelling}, where)
             if role not in chosen and spec.role not in DERIVED:
                 raise InputError(
-                    f"{where} has no {' or '.join(spellings)} column for the model's input of shape {_shown(spec)}, "
+                    f"{where} has no {' or '.join(spellings)} column for the model's input of shape {shown(spec)}, "
                     f"only {[name[:40] for name in names[:20]]}. Name the columns after the model's inputs."
                 )
         if self.labels:
@@ -139,10 +139,6 @@ def _spellings(spec: Input) -> tuple[str, ...]:
     return ("decoder_input_ids", name) if spec.name == "input_ids" else (name,)
 
 
-def _shown(spec: Input) -> str:
-    return "[...]" if spec.shape is None else f"[{', '.join(map(str, spec.shape))}]"
-
-
 def _derived(spec: Input, ids: np.ndarray, real: int | None) -> np.ndarray:
     positions = np.broadcast_to(np.arange(ids.shape[-1]), ids.shape)
     values = {"mask": positions < (real or ids.shape[-1]), "positions": positions, "zeros": 0 * positions}
@@ -154,7 +150,7 @@ def _fitted(given: Any, spec: Input, where: str) -> np.ndarray:
     name = spec.name.removeprefix(ENCODER)
     values = as_array(given)
     if values is None or not values.size:
-        raise InputError(f"{where} has no regular array of numbers in {name!r}. The model takes shape {_shown(spec)}.")
+        raise InputError(f"{where} has no regular array of numbers in {name!r}. The model takes shape {shown(spec)}.")
     found = values.shape
     if spec.shape is not None:
         fixed = [size for size in spec.shape[1:] if isinstance(size, int)]
@@ -165,7 +161,7 @@ def _fitted(given: Any, spec: Input, where: str) -> np.ndarray:
         sizes = list(zip(spec.shape, values.shape, strict=False))[values.ndim > len(found) :]
         if values.ndim != len(spec.shape) or any(isinstance(want, int) and want != have for want, have in sizes):
             raise InputError(
-                f"{where} has {name!r} of shape {list(found)}, and the model takes {_shown(spec)}. "
+                f"{where} has {name!r} of shape {list(found)}, and the model takes {shown(spec)}. "
                 "Save it in that shape, with or without the first axis."
             )
     with np.errstate(invalid="ignore", over="ignore"):

@@ -38,6 +38,7 @@ DECODE_KL_LIMIT = 0.1
 PREDICTION_TOLERANCE, FLOAT_NOISE = 0.1, 1e-7
 LARGEST_FLOAT_SAMPLED = 2**30  # a larger float model is not loaded just to show its continuations
 WHOLE_MODEL_SAMPLES = 4
+STEPPED = "cached steps against a full pass"
 
 
 class Stitched:
@@ -94,6 +95,7 @@ def _judge_outputs(
 ) -> Validation:
     """The wave follows the main output. Any others are compared on a few samples, if both models fit whole."""
     source, name, others = stitched.source, stitched.decoder.output, dict[str, Fidelity]()
+    steps = Divergence()
     if not (check := _why_not_whole(stitched, crew)):
         few = [np.asarray(example)[None] for example in samples.gate[:WHOLE_MODEL_SAMPLES]]
         cost, level = costs.whole_model_cost(stitched.plan.output_bytes), stitched.qdq_level
@@ -102,14 +104,20 @@ def _judge_outputs(
         has_others = len(stitched.view.graph.outputs) > 1 + len(stitched.decoder.caches)
         if decoder and has_others and cost.memory <= _room(crew):
             tasks.append(OutputsTask("the float model", cost, *source.whole, level, decoder, few))
-        actual, *expected = crew.run("Loading", tasks)
-        for pair in zip(*expected, actual, strict=True) if expected else ():
-            for output in pair[0].keys() - {name}:
-                others[output] = others.get(output, Fidelity()) + compare_outputs(pair[0][output], pair[1][output])
-        check, others = "loaded and ran", dict(sorted(others.items()))
-    failure = damage or output_gate.verdict(job, name, total, others)
-    found = output_gate.figures(job, name, total, others, len(samples.gate), samples.gate_data, failure)
-    return found.model_copy(update={"decode_check": check})
+        (actual, steps), *original = crew.run("Loading", tasks)
+        for expected, found in zip(original[0][0], actual, strict=True) if original else ():
+            for output in sorted(expected.keys() - {name}):
+                others[output] = others.get(output, Fidelity()) + compare_outputs(expected[output], found[output])
+        check = STEPPED if steps.tokens else "loaded and ran"
+    failure = damage or output_gate.verdict(job, name, total, others) or _step_failure(steps)
+    result = output_gate.figures(job, name, total, others, len(samples.gate), samples.gate_data, failure)
+    return result.model_copy(update={"decode_check": check, "decode_kl": finite(steps.mean_kl)})
+
+
+def _step_failure(steps: Divergence) -> str | None:
+    if steps.tokens and not steps.mean_kl <= DECODE_KL_LIMIT:
+        return f"one-token steps differ from a full pass by a KL of {steps.mean_kl:.4g}. Try --accuracy-level 0"
+    return None
 
 
 def _judge_predictions(
@@ -124,8 +132,8 @@ def _judge_predictions(
             f"the mean KL is {kl:.4g}, over the limit of {job.max_kl:g}. The model is built as it was solved, but is "
             "too poor to use. Use more bits or a calibrated method, or accept it with a higher --max-kl"
         )
-    elif steps.tokens and not decode_kl <= DECODE_KL_LIMIT:
-        failure = f"one-token steps differ from a full pass by a KL of {decode_kl:.4g}. Try --accuracy-level 0"
+    else:
+        failure = _step_failure(steps)
     found = figures(total, samples.gate, samples.gate_data, job.max_kl, damage or failure)
     more = {"decode_check": decode_check, "decode_kl": finite(decode_kl), "generations": generations}
     return found.model_copy(update=more)
@@ -241,7 +249,7 @@ def _check_whole_model(samples: Samples, stitched: Stitched, crew: Crew) -> tupl
             WholeModelTask("the float model", cost, *source.whole, qdq_level, plan.decoder, None, prompts.rows)
         )
     (steps, quantized), *original = crew.run("Decoding", tasks)
-    check = "cached steps against a full pass" if steps.tokens else "loaded and ran; no cache to step with"
+    check = STEPPED if steps.tokens else "loaded and ran; no cache to step with"
     return check, steps, prompts.generations(original[0][1] if original else [], quantized)
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from algorithms.divergence import Divergence
+from algorithms.divergence import Divergence, compare
 from algorithms.fidelity import Fidelity
 from pipeline.context import Context, arriving
 from pipeline.fleet import Cost
@@ -117,7 +117,7 @@ class WholeModelTask:
 
 @dataclass(frozen=True)
 class OutputsTask:
-    """All of a whole model's outputs, for each of a few samples."""
+    """All of a whole model's outputs, for each of a few samples, and how far a cached step is from a full pass."""
 
     label: str
     cost: Cost
@@ -129,10 +129,14 @@ class OutputsTask:
     samples: Sequence[np.ndarray]
     in_wave: bool = False
 
-    def run(self, context: Context) -> list[dict[str, np.ndarray]]:
+    def run(self, context: Context) -> tuple[list[dict[str, np.ndarray]], Divergence]:
         with self.folder.on_disk(self.files) as directory:
             model = WholeModel([directory / name for name in self.graphs], self.decoder, context.cpu, self.qdq_level)
-            return [model.outputs(sample) for sample in self.samples]
+            outputs, steps = [model.outputs(sample) for sample in self.samples], Divergence()
+            for sample, found in zip(self.samples, outputs, strict=True):
+                if (step := model.last_step(sample)) is not None:
+                    steps += compare(found[self.decoder.output][:, -1], step, step.argmax(axis=1))
+            return outputs, steps
 
 
 @dataclass(frozen=True)

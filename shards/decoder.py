@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from shards.errors import RUN_REMEDY
+
 Role = Literal["tokens", "mask", "positions", "zeros", "cache", "cached", "given"]
 TOKENS = "token id"  # the field of a row that also holds other inputs' values
 
@@ -43,6 +45,10 @@ class Decoder:
 
     def named(self, *roles: Role) -> tuple[str, ...]:
         return tuple(spec.name for spec in self.inputs if spec.role in roles)
+
+    def remedy(self, ids: np.ndarray) -> str:
+        """What to try if the runtime refuses these rows."""
+        return RUN_REMEDY
 
     def feeds(
         self,

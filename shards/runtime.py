@@ -56,7 +56,7 @@ class Runner:
         on_device = {name: device.xp.asarray(given[name]) for name in measured if name in given}
         if missing := [name for name in dict.fromkeys([*wanted, *measured]) if name not in given]:
             feeds = {name: widened(given[name], self._narrow) for name in self.inputs}
-            with explained():
+            with explained(self._decoder.remedy(ids)):
                 self._session = self._session or self._open(feeds)
                 binding = self._session.io_binding()
                 for name, array in feeds.items():

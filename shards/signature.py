@@ -9,7 +9,7 @@ import onnx_ir as ir
 from shards import interface
 from shards.decoder import Decoder, Input
 from shards.errors import InputError
-from shards.graph import name_of
+from shards.graph import is_standard, name_of
 from shards.views import ENCODER, ENCODER_STATES
 
 LABEL = "true label"  # the field of a sample that holds it
@@ -23,6 +23,13 @@ class Signature(Decoder):
     def fed(self) -> list[Input]:
         """The inputs that a sample holds."""
         return [spec for spec in self.inputs if spec.role not in ("cache", "cached")]
+
+    def remedy(self, ids: np.ndarray) -> str:
+        shapes = (
+            f"{spec.name.removeprefix(ENCODER)!r} has shape {list(ids.dtype[spec.name].shape)}, for {shown(spec)}"
+            for spec in self.fed
+        )
+        return f"Check the data's open dimensions against what the model was trained on: {'; '.join(shapes)}."
 
     def feeds(
         self,
@@ -70,8 +77,22 @@ def read_signature(graph: ir.Graph, head_size: int | None, context_length: int |
         role = "tokens" if value in tokens else interface.named_role(value)
         if role != "cached" and not (tokens and interface.rank(value) == 2):
             role = None
-        shape = None if value.shape is None else tuple(d if isinstance(d, int) else d.value or "?" for d in value.shape)
-        inputs.append(Input(name, role or "given", dtype, shape=shape))
+        inputs.append(Input(name, role or "given", dtype, shape=_shape_of(value)))
     # Only its name tells a batch from an axis of time or of nodes, along which samples must not be joined or split.
     batched = all(spec.shape and "batch" in str(spec.shape[0]).lower() for spec in inputs if "cache" not in spec.role)
     return Signature(tuple(inputs), name_of(interface.main_output(graph)), context_length, None, batched)
+
+
+def _shape_of(value: ir.Value) -> tuple[int | str, ...] | None:
+    """As declared, but exporters often leave a picture's channels open, though a convolution fixes them."""
+    if value.shape is None:
+        return None
+    shape = [dim if isinstance(dim, int) else dim.value or "?" for dim in value.shape]
+    for node, index in value.uses():
+        if is_standard(node, "Conv") and index == 0 and node.inputs[1] and (kernel := node.inputs[1].const_value) is not None:
+            shape[1] = kernel.shape.numpy()[1] * (node.attributes.get_int("group") or 1)
+    return tuple(shape)
+
+
+def shown(spec: Input) -> str:
+    return "[...]" if spec.shape is None else f"[{', '.join(map(str, spec.shape))}]"

@@ -12,6 +12,7 @@ from shards.sessions import explained, open_session
 from shards.views import ENCODER, ENCODER_STATES
 
 Cache = dict[str, np.ndarray]
+BY_TOKEN = ("tokens", "mask", "positions", "zeros")
 
 
 class WholeModel:
@@ -45,6 +46,22 @@ class WholeModel:
         with explained():
             results = self._session.run(names, self.decoder.feeds(sample, self._inputs) | self._encoded(sample, 0))
         return {name: result for name, result in zip(names, results, strict=True) if _is_numeric(result)}
+
+    def last_step(self, sample: np.ndarray) -> np.ndarray | None:
+        """The logits at a sample's last token, from a cache of those before it; None if it cannot step so."""
+        decoder = self.decoder
+        own = [spec for spec in decoder.inputs if spec.name in self._inputs and spec.role in BY_TOKEN]
+        if not self.steps or not own or any(isinstance((spec.shape or (0,))[-1], int) for spec in own):
+            return None
+        if (length := sample[own[0].name].shape[-1]) < 2:
+            return None
+        with explained():
+            feeds = decoder.feeds(sample, self._inputs) | self._encoded(sample, 0)
+            before = {spec.name: feeds[spec.name][:, :-1] for spec in own}
+            past = dict(zip(decoder.caches, self._session.run([*decoder.caches.values()], feeds | before), strict=True))
+            feeds |= decoder.feeds(sample, self._inputs, past, length - 1)
+            last = {spec.name: feeds[spec.name][:, -1:] for spec in own if spec.role != "mask"}
+            return self._session.run([decoder.output], feeds | last)[0][:, -1]
 
     def greedy(self, ids: np.ndarray) -> Iterator[int]:
         """The likeliest token after `ids`, and after that one, for as long as the context lasts."""
