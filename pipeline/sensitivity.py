@@ -1,23 +1,20 @@
 """How much each weight's rounding costs the model's predictions."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
 import numpy as np
 
 from algorithms.divergence import compare
-from pipeline import costs
-from pipeline.context import Context, arriving
-from pipeline.fleet import Cost
+from pipeline.context import Context
 from pipeline.plan import Plan
 from pipeline.stage import Crew
 from pipeline.storage import Folder
-from pipeline.store import IDS, NUMBERS, Lane, Row, Solution, Solutions, in_batches
+from pipeline.store import IDS, Row, Solutions
 from pipeline.weighing import Scales, WeighingTask
-from shards.decoder import Decoder, token_ids
+from shards.decoder import token_ids
 from shards.runtime import Runner
 from shards.spec import Shard, Weight, result_key
-from shards.tensors import Reader, Stored
+from shards.tensors import Reader
 
 TOKENS = 256
 MEASURED_BITS = 4  # other widths cost in proportion to their weights' errors

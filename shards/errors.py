@@ -1,5 +1,6 @@
 """The errors that callers act on."""
 
+RUN_REMEDY = "Check the export and --seq-len, or use --method rtn --no-validate, which never runs it."
 GPU_REMEDY = "Install shardquant's `gpu` extra and a CUDA 13 driver there, or use --device cpu."
 
 

@@ -11,7 +11,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from algorithms.device import CPU, Device
-from shards.errors import GPU_REMEDY, InputError, RefusedError
+from shards.errors import GPU_REMEDY, RUN_REMEDY, InputError, RefusedError
 
 FATAL_ONLY = 4  # errors arrive as exceptions
 CUDA = "CUDAExecutionProvider"
@@ -56,7 +56,7 @@ def matrix_product(size: int, device: Device = CPU) -> Callable[[], object]:
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def explained(remedy: str = RUN_REMEDY) -> Iterator[None]:
     """Turn the runtime's refusal of a model into an error for its user."""
     refusals = (
         ort_errors.Fail,
@@ -71,10 +71,7 @@ def explained() -> Iterator[None]:
     except refusals as error:
         if any(sign in str(error) for sign in ("bad_alloc", "Failed to allocate", "out of memory")):
             raise MemoryError(str(error)) from None
-        raise RefusedError(
-            f"ONNX Runtime cannot run this model: {' '.join(str(error).split())} "
-            "Check the export and --seq-len, or use --method rtn --no-validate, which never runs it."
-        ) from None
+        raise RefusedError(f"ONNX Runtime cannot run this model: {' '.join(str(error).split())} {remedy}") from None
 
 
 @cache

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from shards import interface
 from shards.decoder import Decoder, Input
 from shards.errors import InputError
-from shards.graph import is_standard, name_of
+from shards.graph import is_standard, name_of, stored
 from shards.views import ENCODER, ENCODER_STATES
 
 LABEL = "true label"  # the field of a sample that holds it
@@ -84,13 +84,17 @@ def read_signature(graph: ir.Graph, head_size: int | None, context_length: int |
 
 
 def _shape_of(value: ir.Value) -> tuple[int | str, ...] | None:
-    """As declared, but exporters often leave a picture's channels open, though a convolution fixes them."""
+    """As declared, but exporters often leave channels open that a weight fixes."""
     if value.shape is None:
         return None
     shape = [dim if isinstance(dim, int) else dim.value or "?" for dim in value.shape]
     for node, index in value.uses():
-        if is_standard(node, "Conv") and index == 0 and node.inputs[1] and (kernel := node.inputs[1].const_value) is not None:
-            shape[1] = kernel.shape.numpy()[1] * (node.attributes.get_int("group") or 1)
+        if index == 0 and is_standard(node, "Conv", "MatMul") and node.inputs[1] and node.inputs[1].is_initializer():
+            weight = stored(node.inputs[1]).shape
+            if node.op_type == "Conv":
+                shape[1] = weight[1] * (node.attributes.get_int("group") or 1)
+            else:
+                shape[-1] = weight[-2:][0]
     return tuple(shape)
 
 

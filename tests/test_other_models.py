@@ -155,6 +155,8 @@ def test_samples_are_not_held_in_memory(tmp_path):
 
 
 def test_open_dimensions_that_do_not_fit_are_named(tmp_path):
-    model = save(tmp_path / "model", [("MatMul", "x w", "y", {})], [("x", 1, ["rows", "width"])], {"y": None}, drawn(w=(64, 64)))
+    model = save(
+        tmp_path / "model", [("Neg", "x", "z", {}), ("MatMul", "z w", "y", {})], [("x", 1, ["rows", "width"])], {"y": None}, drawn(w=(64, 64))
+    )
     with pytest.raises(InputError, match=r"'x' has shape \[2, 63\], for \[rows, width\]"):
         run(model, tmp_path / "out", [{"x": np.ones((2, 63))}], validate=False)
