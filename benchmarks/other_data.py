@@ -79,7 +79,11 @@ def clips(model: Path, recordings: Sequence[Path]) -> Rows:
 
 def write(path: Path, rows: Sequence[dict[str, np.ndarray]]) -> None:
     def column(arrays: list[np.ndarray]) -> pa.Array:
-        return pa.FixedShapeTensorArray.from_numpy_ndarray(np.stack(arrays)) if arrays[0].ndim > 1 else pa.array(arrays)
+        return (
+            pa.FixedShapeTensorArray.from_numpy_ndarray(np.array(arrays, order="C"))
+            if arrays[0].ndim > 1
+            else pa.array(arrays)
+        )
 
     table = pa.table({name: column([row[name] for row in rows]) for name in rows[0]})
     pq.write_table(table, path, row_group_size=32)

@@ -21,7 +21,16 @@ SOLVE_SETTINGS = ("method", "bits", "block_size", "symmetric", "head_bits", "sch
 OUTPUT_SETTINGS = (*SOLVE_SETTINGS, "layout", "max_file_size", "accuracy_level", "validate", "max_kl")
 # These enter a key only when they are set, so that a new setting leaves every stored key as it is.
 RARE_SOLVE_SETTINGS = ("zero_points", "override", *activation_settings.SETTINGS)
-RARE_OUTPUT_SETTINGS = ("dim", "opset", "min_snr", "min_agreement", "budget_bits", "target_kl")
+RARE_OUTPUT_SETTINGS = (
+    "dim",
+    "opset",
+    "min_snr",
+    "min_agreement",
+    "max_loss",
+    "max_trials",
+    "budget_bits",
+    "target_kl",
+)
 
 
 def settings_of(job: Job, names: tuple[str, ...]) -> dict[str, Any]:
@@ -47,15 +56,18 @@ class Checkpoints:
         recipe = CUTS - 1 + METHODS[job.method].recipe
         self._first_key = key_of(recipe, self._fingerprint, solving, key_of_rows(samples.calibration))
         reference_key, tuning_key = (
-            key_of(CUTS, self._fingerprint, job.format, key_of_rows(rows)) for rows in (samples.gate, samples.tuning)
+            key_of(CUTS, self._fingerprint, job.format, key_of_rows(rows))
+            for rows in (samples.gate, samples.tried_on(job))
         )
         digests = {name: described(content).xxh128 for name, content in companions.items()}
         output = settings_of(job, OUTPUT_SETTINGS) | rare_settings_of(job, RARE_OUTPUT_SETTINGS)
+        if job.metric:  # nothing tells one function from another, so its trials are never taken as done
+            output["metric"] = uuid.uuid4().hex
         self.job_key = key_of(self._first_key, reference_key, output, digests)
         self._stacked = samples.stackable
         self.turn_to(None)
         self.reference = self._route(reference_key, in_batches(samples.gate))
-        self.tuning = self._route(tuning_key, in_batches(samples.tuning if job.target_kl else []))
+        self.tuning = self._route(tuning_key, in_batches(samples.tried_on(job)))
         self.all_staging = store.staging(self.job_key)
         self.staging = self.all_staging / uuid.uuid4().hex
 

@@ -37,6 +37,9 @@ def summary_lines(report: Report, where: str) -> Iterator[str]:
         yield f"Data     {report.calibration.tokens:,} calibration tokens in {report.calibration.rows} rows"
     if report.mix:
         yield f"Widths   {report.mix.mean_bits:.2f} bits for each weight, on average"
+    if tuned := report.accuracy_tuning:
+        scores = f"{tuned.measure} {tuned.float_score:.4g} -> {tuned.trials[0].score:.4g}"
+        yield f"Tuning   {scores}, with {len(tuned.returned)} operators in float, after {len(tuned.trials)} trials"
     if (gate := report.validation) is None:
         yield "Quality  not validated"
     elif found := gate.outputs:

@@ -139,6 +139,13 @@ def _judge_predictions(
     return found.model_copy(update=more)
 
 
+def failed_tuning(job: Job, rows: Rows, route: Route, stitched: Stitched, crew: Crew, failure: str) -> Validation:
+    total = compare_with(route, stitched, crew, "Tuning")
+    if isinstance(total, Fidelity):
+        return output_gate.figures(job, stitched.decoder.output, total, {}, len(rows), "tuning rows", failure)
+    return figures(total, rows, "tuning rows", job.max_kl, failure)
+
+
 def figures(total: Divergence, rows: Rows, data: Any, max_kl: float, failure: str | None) -> Validation:
     return Validation(
         passed=failure is None,

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from pipeline import estimate, gate, reporting, units
+from pipeline import estimate, gate, reporting, tuning, units
 from pipeline.adapting import adapted
 from pipeline.checkpoints import (
     Checkpoints,
@@ -22,9 +22,10 @@ from pipeline.export import exported
 from pipeline.finding import find_graphs
 from pipeline.mixing import Mixer, Widths
 from pipeline.naming import Naming
+from pipeline.operator_sensitivity import operators_by_harm
 from pipeline.plan import Plan, Planner
 from pipeline.progress import Progress
-from pipeline.report import File, Report, Validation
+from pipeline.report import File, Report, Tuning, Validation
 from pipeline.samples import Samples, are_tensors, choose_samples, count_tokens
 from pipeline.scheduler import OutOfMemoryError
 from pipeline.sensitivity import losses_of
@@ -39,6 +40,7 @@ from pipeline.store import Solution, WorkStore
 from pipeline.venue import check_lasting, open_venue
 from pipeline.version import __version__
 from pipeline.wave import solve_shards
+from pipeline.weighing import Scales
 from shards import halving
 from shards.errors import DamagedError, InputError, RefusedError
 from shards.measures import Measured
@@ -91,6 +93,7 @@ class _Run:
     def __post_init__(self) -> None:
         self.naming = Naming(self.job, self.source, self.planner.is_half)
         self.stored = Checkpoints(self.store, self.job, self.source, self.samples, self.naming.companions())
+        self.tuner = tuning.Tuner(self.job, self.source.whole)
         self.solved: dict[range, Solution] = {}
 
     def to_the_end(self) -> Report:
@@ -179,8 +182,9 @@ class _Run:
                 self.stored.turn_to(widths)
             plan, mix = self._plan(limit, widths), mixer.mix(widths)
             self._solve(plan, crew)
+        tuned = self._tune(crew, limit) if job.tuned else None
         if self.planner.scheme:
-            plan = self._plan(limit, measured=self._measured())
+            plan = self._plan(limit, measured=self._measured(tuned.returned if tuned else ()))
         stitched, kept = self._stitch(plan, self.stored.staging, crew)
         validation = None
         if mix and job.target_kl:
@@ -192,12 +196,15 @@ class _Run:
                     "the tuning rows. Raise it, or try --head-bits float and --accuracy-level 0"
                 )
                 validation = gate.figures(total, self.samples.tuning, "tuning rows", job.target_kl, failure)
+        if tuned and (unmet := tuning.failure_of(tuned)):
+            validation = gate.failed_tuning(job, self.samples.tried_on(job), self.stored.tuning, stitched, crew, unmet)
         if job.validate and validation is None:
             validation = gate.validate(job, self.samples, self.stored.reference, stitched, self.stored.solutions, crew)
         self.stored.check_source()
         companions = self.naming.companions(stitched.files)
         report = self._report(plan, dict(stitched.files), companions, validation)
         report.kept_in_fp32, report.mix, report.timeline = kept, mix, crew.timeline.shifts
+        report.accuracy_tuning = tuned
         if not self.planner.halves:
             report.fp16_overflows = {name: peak for name, peak in self._peaks().items() if peak and peak > OVERFLOW}
         if validation and validation.failure:
@@ -246,6 +253,21 @@ class _Run:
             return kl
 
         return mixer.choose(losses, trial)
+
+    def _tune(self, crew: Crew, limit: int) -> Tuning:
+        stored = self.stored
+
+        def plan_with(floats: Collection[str]) -> Plan:
+            return self._plan(limit, measured=self._measured(floats))
+
+        def harms() -> dict[str, float]:
+            scales = Scales(plan_with(()), self.source.folder, stored.solutions, stored.staging / "weighing", crew)
+            return operators_by_harm(scales, self.samples.calibration, self._findings().ranges)
+
+        def build(floats: Collection[str]) -> gate.Stitched:
+            return self._stitch(plan_with(floats), stored.staging / "trial", crew)[0]
+
+        return self.tuner.tune(build, harms, stored.tuning, crew)
 
     def _stitch(self, plan: Plan, folder: Folder, crew: Crew) -> tuple[gate.Stitched, list[str]]:
         """Also returns the values that had to stay fp32."""

@@ -10,6 +10,7 @@ from pipeline.settings import OPPOSITES, Job, flag
 METAVARS = {
     "column": "NAME",
     "dim": "NAME=SIZE",
+    "max_loss": "SHARE",
     "labels": "COLUMN",
     "min_snr": "DB",
     "min_agreement": "SHARE",
@@ -32,7 +33,7 @@ METAVARS = {
 def job_options(command: Callable[..., None]) -> Callable[..., None]:
     """Values reach `Job` as text, so that flags and job files are checked by the same code."""
     for name, field in reversed(Job.__pydantic_fields__.items()):  # type: ignore[attr-defined]
-        if field.is_required():
+        if field.is_required() or name == "metric":
             continue
         declaration, shown = flag(name), field.default
         if name in OPPOSITES:

@@ -104,7 +104,7 @@ class Planner:
             self._inventory.choose(widths or self.mixer.foreseen(), alone=self.is_sequential)
         self.vocabulary = self._inventory.vocabulary
         self.decoder = None
-        self.reads_rows = job.calibrated or job.mixed or self.halves
+        self.reads_rows = job.calibrated or job.mixed or job.tuned or self.halves
         predicts = is_language_model(self._view.graph, self._inventory.head is not None)
         if self.reads_rows or job.validate:
             self.decoder = (decoder_of if predicts else signature_of)(self._view, source)

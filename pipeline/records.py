@@ -109,10 +109,18 @@ def from_python(feeds: Any, columns: Columns) -> Records:
                 yield where, dict(zip(arrays, row, strict=True))
 
 
-def _tensor(cell: pa.Array) -> Any:
+def _tensor(cell: pa.Array, name: str) -> Any:
     """A column's one row: as an array if it is one, since Python's lists of a picture are slow and large."""
     if isinstance(cell.type, pa.FixedShapeTensorType) and not cell.null_count:
-        return cell.to_numpy_ndarray()[0]
+        stored = cell.storage.flatten().to_numpy(zero_copy_only=False).reshape(cell.type.shape)
+        order = cell.type.permutation or list(range(stored.ndim))
+        # pyarrow writes the inverse of the permutation that Arrow's specification means, so it may be either.
+        if order != np.argsort(order).tolist():
+            raise InputError(
+                f"The column {name!r} has tensors with the permutation {order}, which writers disagree on. "
+                "Save it from np.ascontiguousarray(...)."
+            )
+        return stored.transpose(order)
     values, shape = cell.storage if isinstance(cell, pa.ExtensionArray) else cell, []
     while hasattr(values, "value_lengths") or isinstance(values, pa.FixedSizeListArray):
         lengths = pa.compute.list_value_length(values).unique()
@@ -127,7 +135,9 @@ def _from_batches(batches: Iterable[pa.RecordBatch], chosen: dict[str, str], lab
     def rows_of(part: pa.RecordBatch) -> Iterable[Record]:
         if not tensors:
             return part.select(list(chosen.values())).rename_columns(list(chosen)).to_pylist()
-        return ({role: _tensor(part[name][at : at + 1]) for role, name in chosen.items()} for at in range(len(part)))
+        return (
+            {role: _tensor(part[name][at : at + 1], name) for role, name in chosen.items()} for at in range(len(part))
+        )
 
     slices = (batch.slice(start, ROWS_AT_ONCE) for batch in batches for start in range(0, len(batch), ROWS_AT_ONCE))
     return ((f"{label}, row {number},", row) for number, row in enumerate(chain.from_iterable(map(rows_of, slices)), 1))

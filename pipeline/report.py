@@ -78,6 +78,27 @@ class Activations(Section):
     smoothing: dict[str, Smoothing] = {}  # by weight
 
 
+class Trial(Section):
+    """`loss` is a share of the float model's score. Both are null if they are not finite."""
+
+    number: int
+    float_operators: int
+    score: float | None
+    loss: float | None
+    bytes: int
+    met: bool
+
+
+class Tuning(Section):
+    """What tuning to labels or a metric tried. The best trial is first, and is the one that was validated."""
+
+    measure: Literal["accuracy", "metric"]
+    float_score: float
+    max_loss: float
+    trials: list[Trial]
+    returned: dict[str, float]  # to float, each with the relative squared error that it alone put into the output
+
+
 class Shift(Section):
     """One task on one worker, in seconds since the run began."""
 
@@ -155,6 +176,7 @@ class Report(Section):
     shards: list[ShardResult]
     float_weights: list[FloatWeight]
     mix: Mix | None = None
+    accuracy_tuning: Tuning | None = None
     activations: Activations | None = None
     timeline: list[Shift] = []
     kept_in_fp32: list[str] = []

@@ -42,6 +42,12 @@ class Samples:
     def tuning(self) -> Rows:
         return [self.calibration[number] for number in self.held]
 
+    def tried_on(self, job: Job) -> Rows:
+        """The rows that trials are compared on. Accuracy needs all that there are, and no solve sees their labels."""
+        if job.labels:
+            return self.calibration
+        return (self.tuning or self.calibration) if job.target_kl or job.metric else []
+
     def with_tuning(self, job: Job) -> "Samples":
         """Hold some calibration rows back. They are drawn by content, so their order in the data changes nothing."""
         rows, share, most = self.calibration, *(TUNING_FOR_TARGET if job.target_kl else TUNING)

@@ -1,7 +1,7 @@
 """The one settings model behind the flags, the YAML file and the Python call."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, get_args
@@ -19,6 +19,7 @@ from shards.overrides import Override
 DEFAULT_TOKENS = 32_768
 DEFAULT_SEQ_LEN = 512
 GATE_TOKENS = 4096
+MAX_LOSS, MAX_TRIALS = 0.01, 12
 DEFAULT_SAMPLES, GATE_SAMPLES = 128, 64  # for a model that is not a language model
 # A switch's other spelling, as a flag and in a job file.
 OPPOSITES = {"symmetric": "asymmetric", "validate": "no_validate", "per_channel": "per_tensor"}
@@ -73,7 +74,7 @@ Choice = BeforeValidator(_as_choice)
 
 @dataclass(frozen=True, config=ConfigDict(extra="forbid", hide_input_in_errors=True))
 class Job:
-    """What to quantize, and how. Each field is also a flag and a key of the job file."""
+    """What to quantize, and how. Each field but `metric` is also a flag and a key of the job file."""
 
     model: Location = Field(description="An .onnx file, a folder that holds one, or a safetensors checkpoint.")
     output: Location = Field(description="The folder to write.")
@@ -159,7 +160,7 @@ class Job:
         description="For a model that is not an LLM: the least output SNR.",
     )
     min_agreement: float = Field(0.5, ge=0, le=1, description="The least top-1 agreement of such a model's logits.")
-    labels: str | None = Field(None, min_length=1, description="The column of class numbers, to measure accuracy with.")
+    labels: str | None = Field(None, min_length=1, description="A column of class numbers, to tune accuracy to.")
     dim: Annotated[tuple[str, ...], BeforeValidator(_as_entries)] = Field(
         (), description="Fix a dynamic dimension, as batch_size=1, or an input, as x=1x3x224x224. May be repeated."
     )
@@ -181,6 +182,11 @@ class Job:
     operators: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = Field(
         (), max_length=100, description="Quantize just these, as Conv,Add, or all.  [default: each where it pays]"
     )
+    metric: Callable[[str], Any] | None = Field(None, description="Scores the model at a path; higher is better.")
+    max_loss: float = Field(
+        MAX_LOSS, ge=0, le=1, description="The share of the float model's accuracy that may be lost."
+    )
+    max_trials: int = Field(MAX_TRIALS, ge=1, le=1000, description="The most models that tuning to --labels may try.")
 
     @model_validator(mode="wrap")
     @classmethod
@@ -218,6 +224,12 @@ class Job:
     def _check_combinations(self) -> None:
         mixing = "--target-kl" if self.target_kl else "--budget-bits"
         conflicts: dict[str, object] = {
+            "--labels and a metric each score the trials. Use one.": self.labels and self.metric,
+            "--max-loss and --max-trials need --labels, or a metric from Python.": (
+                not self.tuned and (self.max_loss, self.max_trials) != (MAX_LOSS, MAX_TRIALS)
+            ),
+            "Tuning to labels or a metric needs data. Pass --calibration DATA.": self.tuned and not self.calibration,
+            f"{mixing} tunes by itself. Leave out the labels or the metric.": self.tuned and self.mixed,
             "--budget-bits and --target-kl each choose the widths. Use one.": self.budget_bits and self.target_kl,
             f"{mixing} needs two widths, and --target {self.target} has one.": self.mixed and len(self.widths) < 2,
             "--schedule sequential needs --method gptq.": self.schedule == "sequential" and self.method != "gptq",
@@ -245,6 +257,10 @@ class Job:
     @property
     def overrides(self) -> tuple[Override, ...]:
         return tuple(map(Override.parse, self.override))
+
+    @property
+    def tuned(self) -> bool:
+        return bool(self.labels or self.metric)
 
     @property
     def mixed(self) -> bool:

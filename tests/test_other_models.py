@@ -38,6 +38,7 @@ def test_every_kind_of_data_gives_the_same_model(classifier, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"Pixels": row.tolist()}) for row in pixels))
     kinds = {
         "tensors": write_pictures(tmp_path / "tensors.parquet", pixels),
+        "permuted": write_pictures(tmp_path / "permuted.parquet", pixels.swapaxes(2, 3).copy().swapaxes(2, 3)),
         "nested": write_rows(tmp_path / "nested.parquet", pixels.tolist(), "pixels"),
         "flat": write_rows(tmp_path / "flat.parquet", pixels.reshape(40, -1).tolist(), "pixels"),
         "json": tmp_path / "rows.jsonl",
@@ -156,7 +157,17 @@ def test_samples_are_not_held_in_memory(tmp_path):
 
 def test_open_dimensions_that_do_not_fit_are_named(tmp_path):
     model = save(
-        tmp_path / "model", [("Neg", "x", "z", {}), ("MatMul", "z w", "y", {})], [("x", 1, ["rows", "width"])], {"y": None}, drawn(w=(64, 64))
+        tmp_path / "model",
+        [("Neg", "x", "z", {}), ("MatMul", "z w", "y", {})],
+        [("x", 1, ["rows", "width"])],
+        {"y": None},
+        drawn(w=(64, 64)),
     )
     with pytest.raises(InputError, match=r"'x' has shape \[2, 63\], for \[rows, width\]"):
         run(model, tmp_path / "out", [{"x": np.ones((2, 63))}], validate=False)
+
+
+def test_an_ambiguous_permutation_is_refused(classifier, tmp_path):
+    pixels = pictures(16).transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
+    with pytest.raises(InputError, match="ascontiguousarray"):
+        run(classifier, tmp_path / "out", write_pictures(tmp_path / "data.parquet", pixels))
