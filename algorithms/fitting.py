@@ -23,18 +23,18 @@ class Search:
 
     factors: np.ndarray
     shifts: np.ndarray
-    loss: int = kernels.SQUARED
+    by_magnitude: bool = False
 
 
 MIN_MAX = Search(np.ones(1, np.float32), np.zeros(1, np.float32))
 
 
 @cache
-def range_search(grid: Grid, loss: int = kernels.SQUARED) -> Search:
+def range_search(grid: Grid, by_magnitude: bool = False) -> Search:
     factors, shifts = np.meshgrid(
         np.linspace(*RANGES[grid.bits], CANDIDATES), FLOAT_ZERO_SHIFTS if grid.float_zeros else 0
     )
-    return Search(factors.ravel().astype(np.float32), shifts.ravel().astype(np.float32), loss)
+    return Search(factors.ravel().astype(np.float32), shifts.ravel().astype(np.float32), by_magnitude)
 
 
 class Fitter:
@@ -44,7 +44,7 @@ class Fitter:
         self._grid = grid
         self._xp = xp = device.xp
         self._kernel = device.kernels.search_ranges
-        self._search = (xp.asarray(search.factors), xp.asarray(search.shifts), search.loss)
+        self._search = (xp.asarray(search.factors), xp.asarray(search.shifts), search.by_magnitude)
         self._form = (np.float32(grid.top), grid.symmetric, grid.positive, grid.float_zeros)
 
     def fit(self, W: np.ndarray, importance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

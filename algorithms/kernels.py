@@ -16,8 +16,6 @@ HALF = np.float32(0.5)
 ONE = np.float32(1)
 NEGLIGIBLE = np.float32(1e-30)
 SEARCH_SCRATCH_ROWS = 8
-# What a range search minimises: squared error, the same with large weights counting for more, or absolute error.
-SQUARED, BY_MAGNITUDE, ABSOLUTE = range(3)
 
 
 @kernel
@@ -26,7 +24,7 @@ def search_ranges(
     importance: np.ndarray,
     factors: np.ndarray,
     shifts: np.ndarray,
-    loss: int,
+    by_magnitude: bool,
     top: np.float32,
     symmetric: bool,
     positive: bool,
@@ -35,9 +33,10 @@ def search_ranges(
     zeros: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    """For each block and column, keep the grid with the least weighted `loss`.
+    """For each block and column, keep the grid with the least weighted squared error.
 
     A candidate is a multiple of the min-max scale, and a zero point that is shifted from the one that centres it.
+    `by_magnitude` makes large weights count for more.
     """
     blocks, block_size, n = W.shape
     low, high, span, inverse = scratch[0], scratch[1], scratch[2], scratch[3]
@@ -59,7 +58,7 @@ def search_ranges(
             if symmetric and positive:
                 step = max(high[j] / (middle - ONE), -low[j] / middle)
             span[j] = step if abs(step) > NEGLIGIBLE else ONE
-        for k in range(block_size if loss == BY_MAGNITUDE else 0):
+        for k in range(block_size if by_magnitude else 0):
             for j in columns(n):
                 typical[j] += abs(W[b, k, j] / span[j]) / np.float32(block_size)
         for f in range(len(factors)):
@@ -71,12 +70,12 @@ def search_ranges(
                 zero[j] = middle if symmetric else min(max(centred if float_zeros else nearest(centred), ZERO), top)
                 error[j] = ZERO
             for k in range(block_size if len(factors) > 1 else 0):
-                weight = importance[b, k] * factor
+                weight = importance[b, k] * factor * factor
                 for j in columns(n):
                     steps = W[b, k, j] * inverse[j]
-                    miss = abs(steps + zero[j] - min(max(nearest(steps + zero[j]), ZERO), top))
-                    emphasis = typical[j] + abs(steps) * factor if loss == BY_MAGNITUDE else ONE
-                    error[j] += weight * miss * (ONE if loss == ABSOLUTE else emphasis * miss * factor)
+                    miss = steps + zero[j] - min(max(nearest(steps + zero[j]), ZERO), top)
+                    emphasis = typical[j] + abs(steps) * factor if by_magnitude else ONE
+                    error[j] += weight * emphasis * miss * miss
             for j in columns(n):
                 if f == 0 or error[j] < least[j]:
                     least[j] = error[j]

@@ -4,8 +4,7 @@ import numpy as np
 
 from algorithms.fitting import range_search, round_to_nearest
 from algorithms.grid import Grid, Quantized
-from algorithms.kernels import BY_MAGNITUDE
 
 
 def quantize(W: np.ndarray, grid: Grid) -> Quantized:
-    return round_to_nearest(W, grid, range_search(grid, BY_MAGNITUDE))
+    return round_to_nearest(W, grid, range_search(grid, by_magnitude=True))

@@ -96,6 +96,11 @@ def nodes(folder, op_type):
     ]
 
 
+def initializer(folder, name):
+    tensors = onnx.load(folder / "model.onnx").graph.initializer
+    return onnx.numpy_helper.to_array(next(tensor for tensor in tensors if tensor.name == name))
+
+
 def decoded(folder):
     """Each MatMulNBits weight as `[K, N]`, read bit by bit from the operator's description."""
     model = onnx.load(folder / "model.onnx")

@@ -1,0 +1,45 @@
+"""What a release stored must open in every later one. `stored/VERSION.tar.xz` was written by that release."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from pipeline import Job, Report
+from pipeline.jobfile import read_settings
+from shards import solving
+from tests.helpers import RTN, digests, run
+
+
+@pytest.fixture(params=sorted((Path(__file__).parent / "stored").glob("*.tar.xz")), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_its_reports_and_job_file_open(stored):
+    assert Report.model_validate_json((stored / "passed-report.json").read_bytes()).validation.passed
+    assert Job(**read_settings(str(stored / "job.yaml"))).method == "gptq"
+
+
+def test_its_finished_job_is_still_finished(stored):
+    before = digests(stored / "rtn", "*")
+    assert run(stored / "model", stored / "rtn", **RTN).shardquant == "0.1.0"
+    assert digests(stored / "rtn", "*") == before
+
+
+def test_its_solved_shards_are_stitched_and_validated(stored, monkeypatch):
+    before = digests(stored / "rtn", "*.data")
+    shutil.rmtree(stored / "rtn")
+    monkeypatch.delattr(solving, "solve")
+    assert run(stored / "model", stored / "rtn", method="rtn").status == "passed"
+    assert digests(stored / "rtn", "*.data") == before
+
+
+def test_shards_of_an_older_recipe_are_solved_again(stored):
+    report = run(stored / "model", stored / "gptq", stored / "rows.parquet", validate=False)
+    assert not any(shard.resumed for shard in report.shards)
+    run(stored / "model", stored / "fresh", stored / "rows.parquet", validate=False)
+    assert digests(stored / "gptq") == digests(stored / "fresh")
