@@ -12,7 +12,7 @@ from numba import cuda
 from algorithms import kernels
 from algorithms.device import Device
 
-KERNELS = ("gather_lower", "round_with_feedback", "search_ranges")
+KERNELS = ("descend", "gather_lower", "round_with_feedback", "search_ranges")
 LAUNCH = (512, 64)  # blocks and threads; the loops stride over any columns beyond them
 
 

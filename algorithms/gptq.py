@@ -15,6 +15,7 @@ from algorithms.equalize import channel_gains, weight_energy
 from algorithms.fitting import Fitter, range_search
 from algorithms.gram import Gram
 from algorithms.grid import Grid, Quantized
+from algorithms.polish import polish
 from algorithms.tiles import column_tiles, tiles
 
 EXPONENTS = (0.25, 0.5)  # of the activation's size and the weights', in equalization
@@ -33,10 +34,12 @@ def gains(gram: Gram, weights: Sequence[np.ndarray], grid: Grid, device: Device 
 class Solver:
     """Everything that a site's weights share: the order of channels and the factor of their Gram matrix."""
 
-    def __init__(self, gram: Gram, gains: np.ndarray, block_size: int, device: Device = CPU) -> None:
+    def __init__(
+        self, gram: Gram, gains: np.ndarray, block_size: int, device: Device = CPU, polishes: bool = False
+    ) -> None:
         """`gram` is from before equalization by `gains`. It must not be all zero."""
         xp, size, padding = device.xp, block_size, (0, -len(gains) % block_size)
-        self._size, self._device = size, device
+        self._size, self._device, self._polishes = size, device, polishes
         energy = np.pad(gram.energy / gains**2, padding)
         self._block_order, self._order = _group_aware_order(energy, size)
         self._gains = xp.asarray(np.pad(gains, padding, constant_values=1)[self._order, None])
@@ -71,6 +74,8 @@ class Solver:
         for step in DAMPING_STEPS:
             device.for_each(gather, tiles(len(L), ROW_TILE))
             xp.fill_diagonal(L, L.diagonal() + xp.asarray(step * damping))
+            if self._polishes:
+                self._H = xp.tril(L) + xp.tril(L, -1).T
             try:
                 factor_in_place(L, device)
             except np.linalg.LinAlgError:
@@ -91,9 +96,12 @@ class Solver:
             ordered = xp.asarray(grid.padded(W[:, columns]))[order]
             ordered *= self._gains
             updated = ordered.copy()
-            if pull is not None:
-                updated += self._shift_by(xp.asarray(grid.padded(pull[:, columns]))[order] / self._gains)
+            drawn = None if pull is None else xp.asarray(grid.padded(pull[:, columns]))[order] / self._gains
+            if drawn is not None:
+                updated += self._shift_by(drawn.copy())
             tile = self._solve_ordered(ordered, updated, grid)
+            if self._polishes:
+                polish(tile, ordered, drawn, self._H, grid, device)
             codes[self._order, columns] = device.to_host(tile.codes).reshape(len(codes), -1)
             result.scales[self._block_order, columns] = device.to_host(tile.scales)
             result.zeros[self._block_order, columns] = device.to_host(tile.zeros)

@@ -12,13 +12,6 @@ TILE = 512
 FIRST_TOKEN_SHARE = 0.5
 
 
-def emphasis(lengths: Sequence[int]) -> np.ndarray:
-    """How much each token of these rows counts."""
-    weights = np.ones(sum(lengths), np.float32)
-    weights[np.cumsum([0, *lengths[:-1]])] += FIRST_TOKEN_SHARE * np.array(lengths)
-    return weights
-
-
 class Gram:
     """Only the tiles on and below the diagonal of `H` are kept up to date."""
 
@@ -33,8 +26,8 @@ class Gram:
         is_whole = sum(lengths) == len(X) > 0  # an expert sees only some tokens
         X, xp = X.astype(np.float32, copy=is_whole), self._device.xp
         if is_whole:
-            weights = emphasis(lengths)
-            firsts, weights = xp.asarray(np.flatnonzero(weights > 1)), weights[weights > 1, None]
+            firsts = xp.asarray(np.cumsum([0, *lengths[:-1]]))
+            weights = 1 + FIRST_TOKEN_SHARE * np.array(lengths, np.float32)[:, None]
             with np.errstate(over="ignore", invalid="ignore"):
                 self._emphasis += ((weights - 1) * self._device.to_host(X[firsts]) ** 2).sum(axis=0)
                 X[firsts] *= xp.asarray(np.sqrt(weights))

@@ -128,6 +128,30 @@ def round_with_feedback(
 
 
 @kernel
+def descend(
+    gradient: np.ndarray,
+    H: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray,
+    top: np.float32,
+    steps: np.ndarray,
+    moved: np.ndarray,
+) -> None:
+    """Move each code of one block in turn to where the loss is least. `steps` are the codes less their zero points."""
+    block_size, n = steps.shape
+    for k in range(block_size):
+        for j in columns(n):
+            code = nearest(steps[k, j] + zeros[j] + gradient[k, j] / (H[k, k] * scales[j]))
+            step = min(max(code, ZERO), top) - zeros[j]
+            moved[j] = (step - steps[k, j]) * scales[j]
+            steps[k, j] = step
+        for i in range(k + 1, block_size):
+            share = H[i, k]
+            for j in columns(n):
+                gradient[i, j] -= share * moved[j]
+
+
+@kernel
 def gather_lower(H: np.ndarray, order: np.ndarray, gain: np.ndarray, first: int, out: np.ndarray) -> None:
     """Fill rows `first` onward of the lower triangle of `(gain * H * gain)[order][:, order]` from `H`'s."""
     for row in range(len(out)):

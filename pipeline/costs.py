@@ -96,7 +96,7 @@ def step_costs(step: Shard, load: Workload, shares: int) -> tuple[Cost, Cost, Co
     advance, solve = shard_cost(step, tokens, False, load), solve_cost(step, load)
     corrected = sum(w.k * w.n for site in step.sites if not site.is_head for w in site.weights)
     squares = sum(site.k**2 for site in step.sites)
-    memory = shard_cost(step, tokens, True, load).memory + 4 * corrected
+    memory = shard_cost(step, tokens, True, load).memory + 4 * (corrected + 2 * squares)
     flops, seconds = tokens * (squares + 4 * corrected), SECONDS_PER_BYTE * (2 * squares + 4 * corrected)
     measure = replace(advance, memory=memory, flops=advance.flops + flops, seconds=2 * advance.seconds + seconds)
     return measure, replace(solve, memory=memory, seconds=shares * seconds), replace(advance, memory=memory)

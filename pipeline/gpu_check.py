@@ -75,7 +75,7 @@ def _solve(X: np.ndarray, W: np.ndarray, device: Device) -> Outcome:
     device.synchronize()
     summed = time.perf_counter()
     gains = gptq.gains(gram, [W], GRID)
-    result = gptq.Solver(gram, gains, GRID.block_size, device).quantize(W, GRID, pull=W)
+    result = gptq.Solver(gram, gains, GRID.block_size, device, polishes=True).quantize(W, GRID, pull=W)
     solved = time.perf_counter()
 
     rounded = result[:SAMPLED].values(len(W)) / gains[:, None]

@@ -125,7 +125,7 @@ class SolveTask:
         if not solving.accepts(site, gram, self.all_tokens, findings):
             return
         matrices, weights = solving.read_matrices(site, Reader(self.setting.weights)), {w.name: w for w in site.weights}
-        solver = solving.SiteSolver(site, gram, matrices, self.setting.step.shard.method, device)
+        solver = solving.SiteSolver(site, gram, matrices, self.setting.step.shard.method, device, polishes=True)
         del gram
 
         def solve_tile(at: slice) -> None:

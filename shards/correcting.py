@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from algorithms.device import Device
-from algorithms.gram import Gram, emphasis
+from algorithms.gram import Gram
 from algorithms.sampling import TUNING_TOKENS, sampled_columns
 from algorithms.tiles import column_tiles
 from shards.runtime import Values
@@ -34,7 +34,7 @@ class Tally:
         self.gram.add(X, lengths)
         if gap is None:
             return
-        weighted = (X * self._device.xp.asarray(CORRECTED_SHARE * emphasis(lengths)[:, None])).T
+        weighted = (X * CORRECTED_SHARE).T
         for name, W in self._matrices.items():
 
             def add_tile(columns: slice, name: str = name, W: np.ndarray = W) -> None:

@@ -152,6 +152,8 @@ def _admit(inventory: Inventory, matrix: ir.Value, seen: Readings, saved: Readin
         if not all(_fits_qmoe(use.node, block_size) for use in uses):
             return "QMoE needs constant experts shaped [experts, outputs, inputs], with inputs in whole blocks"
         weight = replace(weight, tensor=replace(tensor, shape=(n, k)), form="nbits", experts=tensor.shape[0])
+    elif precision.form == "qdq" and bits == 2 and (k % 4 or n % 4):
+        return "ONNX Runtime 1.32 misreads 2-bit qdq weights unless both sides are multiples of 4"
     elif layout.size(weight) >= tensor.nbytes:
         return "it is so thin that blocks would make it larger"
     inventory.weights[weight.name], inventory.to_rewrite[weight.name] = weight, _uses(saved)

@@ -35,7 +35,9 @@ class Solved:
 
 
 class SiteSolver:
-    def __init__(self, site: Site, gram: Gram, matrices: Matrices, method: str, device: Device) -> None:
+    def __init__(
+        self, site: Site, gram: Gram, matrices: Matrices, method: str, device: Device, **options: bool
+    ) -> None:
         algorithm, grid = methods.load(method), site.weights[0].grid
         self.gains = np.ones(site.k, np.float32)
         if site.is_table:
@@ -43,7 +45,7 @@ class SiteSolver:
         else:
             self.gains = as_stored(algorithm.gains(gram, list(matrices.values()), grid, device), site)
         sizes = {weight.grid.block_size for weight in site.weights}
-        self._solvers = {size: algorithm.Solver(gram, self.gains, size, device) for size in sizes}
+        self._solvers = {size: algorithm.Solver(gram, self.gains, size, device, **options) for size in sizes}
 
     def quantize(self, weight: Weight, W: np.ndarray, *pull: np.ndarray) -> Quantized:
         return self._solvers[weight.grid.block_size].quantize(W, weight.grid, *pull)

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-FUNCTIONS = "abs clip concatenate copysign empty fill_diagonal frexp ldexp maximum ones rint stack zeros"
-METHODS = "astype copy diagonal reshape transpose"
-OPERATORS = "add sub mul truediv matmul iadd isub imul getitem setitem"
+FUNCTIONS = "abs clip concatenate copysign empty fill_diagonal frexp ldexp maximum ones rint stack tril where zeros"
+METHODS = "astype copy diagonal reshape sum transpose"
+OPERATORS = "add sub mul truediv matmul gt iadd isub imul getitem setitem"
 
 
 class Array:

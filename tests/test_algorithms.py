@@ -75,6 +75,15 @@ def test_gptq_beats_rounding_for_any_shape_and_grid(seed):
     assert np.linalg.norm(X @ (solved - W)) < 0.7 * np.linalg.norm(X @ (values(rtn.quantize(W, grid), k) - W))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_polishing_lowers_the_error(seed):
+    X, gram, W = problem(seed, 100, 200, tokens=5000)
+    grid, ones = Grid((2, 4, 8)[seed % 3], 16, bool(seed % 2), np.dtype(np.float16)), np.ones(100, np.float32)
+    plain, polished = (gptq.Solver(gram, ones, 16, polishes=polishes).quantize(W, grid) for polishes in (False, True))
+    assert np.linalg.norm(X @ (values(polished, 100) - W)) < np.linalg.norm(X @ (values(plain, 100) - W))
+    assert np.array_equal(polished.scales, polished.scales.astype(np.float16))
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_rounding_misses_by_at_most_a_step_and_keeps_zeros(seed):
     random = np.random.default_rng(seed)

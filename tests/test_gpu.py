@@ -40,7 +40,9 @@ def test_the_kernels_compile_for_real_gpus_in_fp32(architecture, monkeypatch):
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: Mock(compute_capability=architecture))
     gram = Gram(32)
     gram.add(np.eye(32))
-    gptq.Solver(gram, np.ones(32, np.float32), 32).quantize(np.eye(32), Grid(4, 32, False, np.dtype(np.float32)))
+    gptq.Solver(gram, np.ones(32, np.float32), 32, polishes=True).quantize(
+        np.eye(32), Grid(4, 32, False, np.dtype(np.float32))
+    )
     for name in KERNELS:
         code, _ = cuda.compile_ptx(for_cuda(name).py_func, getattr(kernels, name).signatures[0], cc=architecture)
         assert f".target sm_{architecture[0]}0" in code

@@ -59,7 +59,9 @@ def test_two_bits_give_the_same_numbers_in_both_formats(tmp_path, out, form):
 
 
 def test_a_shape_that_the_runtime_misreads_in_two_bit_qdq_stays_float(tmp_path, out):
-    model = graphs.token_model(tmp_path / "m", lambda b, x: b.linear(b.linear(b.linear(x, 64, 64), 64, 77, "w"), 77, 64))
+    model = graphs.token_model(
+        tmp_path / "m", lambda b, x: b.linear(b.linear(b.linear(x, 64, 64), 64, 77, "w"), 77, 64)
+    )
     report = run(model, out, method="rtn", bits=2, format="qdq", **EXACT)
     assert "multiples of 4" in next(weight.reason for weight in report.float_weights if weight.name == "w")
     assert relative_error(logits(out, UNSEEN[0]), logits(out, UNSEEN[0], optimized=False)) < 1e-5
