@@ -29,13 +29,13 @@ CHECKPOINTS = {
 STATIC = ("onnxruntime:minmax:strided", "onnxruntime:percentile:strided", "neural-compressor:minmax")
 TRANSFORMER = (
     "onnxruntime:minmax:strided:products",
-    "onnxruntime:percentile:strided:products",
+    "onnxruntime:percentile:strided:products:weighted",
     "neural-compressor:smooth=0.5:products",
     "onnxruntime:dynamic",
 )
 HISTOGRAMS = ("onnxruntime:percentile", "onnxruntime:percentile:strided", "neural-compressor:percentile")
 SMOOTHED = (
-    "onnxruntime:minmax:strided:products",
+    "onnxruntime:percentile:strided:products:weighted",
     "neural-compressor:smooth=0.5:products",
     "neural-compressor:smooth=0.8:products",
     "onnxruntime:dynamic",

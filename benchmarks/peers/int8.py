@@ -1,8 +1,9 @@
-"""usage: int8.py SETTING GRAPH DATA SAMPLES OUTPUT.onnx. A peer's 8-bit quantizer, with weights per channel.
+"""usage: int8.py SETTING GRAPH DATA SAMPLES OUTPUT.onnx. A peer's 8-bit quantizer.
 
 SETTING is onnxruntime or neural-compressor, and then words, all joined by colons:
-minmax, percentile, dynamic or smooth=ALPHA; products, to quantize only MatMul, Gemm and Conv; strided, to calibrate
-one sample at a time. A language model's head stays float.
+minmax, percentile, dynamic or smooth=ALPHA; strided, to calibrate one sample at a time; products, to quantize only
+MatMul, Gemm and Conv; weighted, to leave their outputs and attention's own products in float; per-tensor.
+A language model's head stays float.
 """
 
 import json
@@ -10,6 +11,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -21,6 +23,7 @@ import pyarrow.parquet as pq
 from onnxruntime import quantization
 
 PRODUCTS = ["MatMul", "Gemm", "Conv"]
+WEIGHTED = {"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"], "MatMulConstBOnly": True}
 
 
 def feeds_of(graph: Path, data: Path) -> Iterator[dict[str, np.ndarray]]:
@@ -58,7 +61,11 @@ class Reader(quantization.CalibrationDataReader):
 
 
 def with_onnxruntime(words: dict[str, str], graph: Path, reader: Reader, kept: list[str], output: str) -> None:
-    common = {"per_channel": True, "nodes_to_exclude": kept, "weight_type": quantization.QuantType.QInt8}
+    common = {
+        "per_channel": "per-tensor" not in words,
+        "nodes_to_exclude": kept,
+        "weight_type": quantization.QuantType.QInt8,
+    }
     with tempfile.TemporaryDirectory() as scratch:
         if not kept:  # the advised preparation cannot infer the shapes of a language model's fused operators
             quantization.quant_pre_process(graph, prepared := Path(scratch, "model.onnx"), skip_symbolic_shape=True)
@@ -73,7 +80,8 @@ def with_onnxruntime(words: dict[str, str], graph: Path, reader: Reader, kept: l
             op_types_to_quantize=PRODUCTS if "products" in words else None,
             activation_type=quantization.QuantType.QUInt8,
             calibrate_method=quantization.CalibrationMethod["Percentile" if "percentile" in words else "MinMax"],
-            extra_options={"CalibStridedMinMax": 1} if "strided" in words else {},
+            extra_options=({"CalibStridedMinMax": 1} if "strided" in words else {})
+            | (WEIGHTED if "weighted" in words else {}),
             **common,
         )
 
@@ -83,14 +91,16 @@ def with_neural_compressor(words: dict[str, str], graph: Path, reader: Reader, k
     from onnx_neural_compressor.quantization import CalibrationMethod, config, quantize
 
     data_reader.CalibrationDataReader.register(Reader)
-    smoothing = {"SmoothQuant": True, "SmoothQuantAlpha": float(words["smooth"])} if "smooth" in words else {}
-    settings = config.StaticQuantConfig(
-        reader,
-        CalibrationMethod["Percentile" if "percentile" in words else "MinMax"],
+    kind = config.StaticQuantConfig
+    if "smooth" in words:  # its folding fails on GELU
+        kind = partial(config.SmoothQuantConfig, float(words["smooth"]), False, calib_iter=len(reader))
+    settings = kind(
+        calibration_data_reader=reader,
+        calibrate_method=CalibrationMethod["Percentile" if "percentile" in words else "MinMax"],
         op_types_to_quantize=PRODUCTS if "products" in words else None,
         nodes_to_exclude=kept,
-        per_channel=True,
-        extra_options=smoothing,
+        per_channel="per-tensor" not in words,
+        extra_options={"SmoothQuant": "smooth" in words},
         calibration_sampling_size=len(reader),
         execution_provider="CPUExecutionProvider",
     )
