@@ -132,7 +132,7 @@ class Planner:
             shard = cutter.shard(span)
             is_last = span.stop == layers[-1].stop
             tokens = (0 if is_last else load.gate_tokens) + (
-                load.calibration_tokens if shard.surveyed or shard.ranged or not is_last else 0
+                load.calibration_tokens if shard.surveyed or (scheme and shard.measures) or not is_last else 0
             )
             steps = tuple(cutter.steps(span, shard)) if self.is_sequential else ()
             cost = costs.sequential_cost(shard, steps, load) if steps else costs.shard_cost(shard, tokens, True, load)

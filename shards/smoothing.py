@@ -17,7 +17,7 @@ from shards.spec import Findings, Shard, Site, Weight, result_key
 from shards.tensors import Reader
 
 # The most that quantizing a site's activation may add to a typical token's output, as a relative squared error.
-LARGEST_ERROR = 0.01
+LARGEST_ERROR = 0.005
 
 
 def solve(
