@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from algorithms.linear import Linear
+from algorithms.linear import FP8, Linear
 from algorithms.ranges import Range
+from shards.coverage import has_role
 from shards.editing import Editor
 from shards.graph import name_of
 
@@ -56,8 +57,18 @@ class Coder:
                 codes, scale, zero = self._editor.insert_many(reader, "DynamicQuantizeLinear", [wide], names)
                 self._coded[key] = Coded(codes, Scale(scale, zero))
             else:
-                self._coded[key] = self.quantize(reader, wide, self.scale(stem, span), stem)
+                grid = self.scale(stem, span)
+                self._coded[key] = self.quantize(reader, self._shielded(reader, wide, grid), grid, stem)
         return self._coded[key]
+
+    def _shielded(self, before: ir.Node, value: ir.Value, grid: Scale) -> ir.Value:
+        """ONNX Runtime 1.32 drops a Relu, and refuses a Clip, that leads to FP8. A Min at the grid's top hides them."""
+        producer = value.producer()
+        if self._grid.dtype != FP8 or not producer or not (has_role(producer, "bounds") or has_role(producer, "moves")):
+            return value
+        assert grid.step is not None
+        top = self._editor.constant(f"{name_of(value)}.top", np.asarray(grid.step * np.float32(self._grid.ends[1])))
+        return self._editor.insert(before, "Min", [value, top], f"{name_of(value)}.capped")
 
     def constant(self, stem: str, array: np.ndarray) -> Coded:
         span = float(array.min(initial=0)), float(array.max(initial=0))
