@@ -222,8 +222,21 @@ def _table(file: BinaryIO, label: str, columns: Columns) -> Records:
         }
         is_list = plain(header[places[CONTENT]]) in (plain(columns.token_input), "input_ids", "messages")
         if CONTENT in cells:
-            are_json = {role for role in cells if is_list or (columns.tensors and role != CONTENT)}
-            yield where, {role: parse_json(cell, where) if role in are_json else cell for role, cell in cells.items()}
+            yield (
+                where,
+                {
+                    role: _cell(cell, where, columns.tensors and role != CONTENT, is_list)
+                    for role, cell in cells.items()
+                },
+            )
+
+
+def _cell(text: str, where: str, is_number: bool, is_list: bool) -> Any:
+    if is_number and not text.startswith("["):
+        with suppress(ValueError):
+            return float(text)
+        return text  # its reader refuses it, and names the column
+    return parse_json(text, where) if is_list or is_number else text
 
 
 def _find_header(opening: list[str], columns: Columns) -> tuple[int, str, list[str]]:
