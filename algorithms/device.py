@@ -7,6 +7,8 @@ import numpy as np
 
 from algorithms import tiles
 
+ByteProduct = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of uint8 less 128 and int8, exactly, in int32
+
 
 class Device:
     """The CPU. `algorithms.cuda` has the other kind."""
@@ -15,8 +17,8 @@ class Device:
     xp: Any = np
     column_tile = tiles.COLUMNS
 
-    def __init__(self, threads: int = 1) -> None:
-        self.threads = threads
+    def __init__(self, threads: int = 1, byte_product: ByteProduct | None = None) -> None:
+        self.threads, self.byte_product = threads, byte_product
 
     @property
     def kernels(self) -> Any:

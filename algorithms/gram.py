@@ -1,15 +1,20 @@
 """The running Gram matrix `H = XᵀX` of one activation."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from algorithms.device import CPU, Device
+from algorithms.outer import TILE, add_outer
 from algorithms.tiles import tiles
 
-TILE = 512
 # Every later token attends to a row's first, so its errors count for as much as this share of the row's.
 FIRST_TOKEN_SHARE = 0.5
+
+
+def first_tokens(lengths: Sequence[int]) -> list[int]:
+    return [0, *accumulate(lengths)][:-1]
 
 
 class Gram:
@@ -26,19 +31,13 @@ class Gram:
         is_whole = sum(lengths) == len(X) > 0  # an expert sees only some tokens
         X, xp = X.astype(np.float32, copy=is_whole), self._device.xp
         if is_whole:
-            firsts = xp.asarray(np.cumsum([0, *lengths[:-1]]))
+            firsts = xp.asarray(np.array(first_tokens(lengths)))
             weights = 1 + FIRST_TOKEN_SHARE * np.array(lengths, np.float32)[:, None]
             with np.errstate(over="ignore", invalid="ignore"):
                 self._emphasis += ((weights - 1) * self._device.to_host(X[firsts]) ** 2).sum(axis=0)
                 X[firsts] *= xp.asarray(np.sqrt(weights))
 
-        def add_band(rows: slice) -> None:
-            with np.errstate(over="ignore", invalid="ignore"):  # the caller checks `finite` and names the sample
-                self.H[rows, rows] += X[:, rows].T @ X[:, rows]
-                if rows.start:
-                    self.H[rows, : rows.start] += X[:, rows].T @ X[:, : rows.start]
-
-        self._device.for_each(add_band, tiles(len(self.H), TILE)[::-1])
+        add_outer(self.H, X, X, first_tokens(lengths) if is_whole else [], self._device)
         self.tokens += len(X)
 
     @property

@@ -164,6 +164,28 @@ def gather_lower(H: np.ndarray, order: np.ndarray, gain: np.ndarray, first: int,
 
 
 @kernel
+def add_scaled(
+    out: np.ndarray,
+    first_row: int,
+    first_column: int,
+    sums: np.ndarray,
+    row_scales: np.ndarray,
+    column_scales: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+) -> None:
+    """Add a tile of integer `sums` times their scales, and `leftᵀ right`, to its place in `out`."""
+    for i in range(len(sums)):
+        row, scale = out[first_row + i, first_column : first_column + sums.shape[1]], row_scales[i]
+        for j in range(len(row)):
+            row[j] += np.float32(sums[i, j]) * scale * column_scales[j]
+        for t in range(len(left)):
+            share = left[t, i]
+            for j in range(len(row)):
+                row[j] += share * right[t, j]
+
+
+@kernel
 def pack_words(codes: np.ndarray, bits: int, words: np.ndarray) -> None:
     count, per_word, n = codes.shape
     for w in range(count):

@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 from algorithms.device import Device
 from pipeline.context import Context
 from pipeline.fleet import Worker
+from shards.sessions import byte_product
 
 
 class ProcessPool:
@@ -23,7 +24,7 @@ class ProcessPool:
         return self._workers
 
     def start(self, worker: Worker, task: Any) -> None:
-        self._contexts[worker] = Context(Device(worker.threads))
+        self._contexts[worker] = Context(Device(worker.threads, byte_product()))
         self._running[self._threads.submit(task.run, self._contexts[worker])] = worker
 
     def cancel(self, worker: Worker) -> None:

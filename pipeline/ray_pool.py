@@ -23,6 +23,7 @@ from pipeline.fleet import Node, Staffing, Worker
 from pipeline.scheduler import PATIENCE, CrashedError, LostError
 from pipeline.storage import Folder, redacted
 from shards.errors import InputError
+from shards.sessions import byte_product
 
 NODE_ID = "ray.io/node-id"
 GATHERING = 20  # seconds that the first worker waits for the others, lest a slow one lead the wave
@@ -37,7 +38,7 @@ class Agent:
     def __init__(self, threads: int, gpu: bool) -> None:
         threadpool_limits(1)  # `algorithms.tiles` says why
         self._threads, self._gpu = threads, gpu
-        self._device = Device(threads)
+        self._device = Device(threads, byte_product())
         self._contexts: dict[int, Context] = {}
 
     def prepare(self) -> tuple[float, float]:

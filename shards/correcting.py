@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from algorithms.device import Device
-from algorithms.gram import Gram
+from algorithms.gram import Gram, first_tokens
+from algorithms.outer import add_outer
 from algorithms.sampling import TUNING_TOKENS, sampled_columns
 from algorithms.tiles import column_tiles
 from shards.runtime import Values
@@ -34,18 +35,19 @@ class Tally:
         self.gram.add(X, lengths)
         if gap is None:
             return
-        weighted = (X * CORRECTED_SHARE).T
         for name, W in self._matrices.items():
+            drift = self._device.xp.empty((len(X), W.shape[1]), np.float32)
 
-            def add_tile(columns: slice, name: str = name, W: np.ndarray = W) -> None:
-                self._pulls[name][:, columns] += weighted @ _drift(gap, W, stream_gaps.get(name), columns)
+            def fill(columns: slice, name: str = name, W: np.ndarray = W, drift: np.ndarray = drift) -> None:
+                drift[:, columns] = _drift(gap, W, stream_gaps.get(name), columns)
 
-            self._device.for_each(add_tile, column_tiles(W.shape[1]))
+            self._device.for_each(fill, column_tiles(W.shape[1]))
+            add_outer(self._pulls[name], X, drift, first_tokens(lengths), self._device)
 
     def pulls(self) -> Iterator[tuple[str, slice, np.ndarray]]:
         for name, pull in self._pulls.items():
             for columns in column_tiles(pull.shape[1]):
-                yield name, columns, self._device.to_host(pull[:, columns])
+                yield name, columns, self._device.to_host(pull[:, columns] * CORRECTED_SHARE)
 
     def tuning_sample(
         self, expected: Sequence[Values], actual: Sequence[Values], lengths: Sequence[int]

@@ -10,7 +10,7 @@ import onnx
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
-from algorithms.device import CPU, Device
+from algorithms.device import CPU, ByteProduct, Device
 from shards.errors import GPU_REMEDY, RUN_REMEDY, InputError, RefusedError
 
 FATAL_ONLY = 4  # errors arrive as exceptions
@@ -46,13 +46,43 @@ def open_session(
 def matrix_product(size: int, device: Device = CPU) -> Callable[[], object]:
     """One square product in the runtime, to measure its speed with."""
     declared = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [size, size]) for name in "xy"]
-    graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", ["x", "x"], ["y"])], "", declared[:1], declared[1:])
-    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
-    session = open_session(model.SerializeToString(), device)
+    session = _one_node(onnx.helper.make_node("MatMul", ["x", "x"], ["y"]), declared[:1], declared[1], device)
     binding = session.io_binding()
     binding.bind_ortvalue_input("x", ort.OrtValue.ortvalue_from_numpy(np.ones((size, size), np.float32), device.name))
     binding.bind_output("y", device.name)
     return partial(session.run_with_iobinding, binding)
+
+
+@cache
+def byte_product() -> ByteProduct | None:
+    """The runtime's integer product, unless this processor saturates in it, as those with AVX2 but no VNNI do."""
+    types = {"a": onnx.TensorProto.UINT8, "b": onnx.TensorProto.INT8, "y": onnx.TensorProto.INT32}
+    *inputs, output = (onnx.helper.make_tensor_value_info(name, dtype, [None, None]) for name, dtype in types.items())
+    middle = onnx.numpy_helper.from_array(np.array(128, np.uint8), "middle")
+    session = _one_node(
+        onnx.helper.make_node("MatMulInteger", ["a", "b", "middle"], ["y"]), inputs, output, CPU, middle
+    )
+
+    def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return session.run(None, {"a": a, "b": b})[0]
+
+    return (
+        product
+        if (product(np.full((8, 64), 255, np.uint8), np.full((64, 8), 127, np.int8)) == 64 * 127**2).all()
+        else None
+    )
+
+
+def _one_node(
+    node: onnx.NodeProto,
+    inputs: list[onnx.ValueInfoProto],
+    output: onnx.ValueInfoProto,
+    device: Device,
+    *constants: onnx.TensorProto,
+) -> ort.InferenceSession:
+    graph = onnx.helper.make_graph([node], "", inputs, [output], constants)
+    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
+    return open_session(model.SerializeToString(), device)
 
 
 @contextmanager

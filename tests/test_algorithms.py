@@ -8,6 +8,8 @@ from algorithms.device import Device
 from algorithms.divergence import compare
 from algorithms.gram import Gram
 from algorithms.grid import Grid
+from algorithms.outer import add_outer
+from shards.sessions import byte_product
 
 FP32 = np.dtype(np.float32)
 
@@ -141,3 +143,25 @@ def test_divergence_of_known_distributions():
     assert (result.tokens, result.agreements) == (2, 1)
     assert result.mean_kl == pytest.approx(0.125 * np.log(2), abs=1e-5)
     assert result.log_loss - result.reference_log_loss == pytest.approx(np.log(2), abs=1e-5)
+
+
+@pytest.mark.skipif(byte_product() is None, reason="this processor saturates in integer products")
+@pytest.mark.parametrize("seed", range(4))
+def test_sums_in_bytes_are_close_to_exact_ones_on_any_threads(seed):
+    random = np.random.default_rng(seed)
+    tokens, k, n = map(int, random.integers([300, 512, 512], [2600, 1200, 700]))
+    X, Y = (np.float32(random.laplace(size=(tokens, width)) * np.exp(random.normal(0, 3, width))) for width in (k, n))
+    X[0] *= 1e4
+    X[:, 3] = 0
+    for right in (X, Y):
+        exact, sums = X.T.astype(np.float64) @ right, [np.zeros((k, right.shape[1]), np.float32) for _ in range(3)]
+        for out, device in zip(sums, [Device(), Device(1, byte_product()), Device(3, byte_product())], strict=True):
+            add_outer(out, X, right, [0], device)
+        assert np.array_equal(sums[1], sums[2])
+        assert not np.array_equal(sums[0], sums[1])
+        sizes = np.outer(*(np.linalg.norm(np.float64(side[1:]), axis=0) for side in (X, right)))
+        assert (np.tril(np.abs(sums[1] - exact)) <= 0.01 * sizes + 1e-4 * np.abs(exact)).all()
+    X[5, 7] = np.nan
+    gram = Gram(k, Device(1, byte_product()))
+    gram.add(X, [tokens])
+    assert not gram.finite
