@@ -28,6 +28,7 @@ from shards.rewriting import rewrite
 from shards.signature import is_language_model, read_signature
 from shards.spec import Shard, Step
 from shards.stitching import stitched_size
+from shards.unfusing import unfuse
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Planner:
         self._models = self._load(source)
         opsets.check_opset(self._models[-1], job.opset)
         self._is_flat = views.is_flat(self._models)
+        if job.mixed and self._is_flat:
+            unfuse(self._models[0])
         self._view = self._models[0] if self._is_flat else views.flat_view(self._load(source))
         self.float_type = _float_type(self._view.graph)
         self.halves = job.dtype == "fp16" and self.float_type != ir.DataType.FLOAT16

@@ -14,6 +14,8 @@ from shards.tensors import INLINE_LIMIT, Stored
 # Before this version every initializer had to be a graph input too.
 OLDEST_IR_VERSION = 4
 SHAPE_READERS = ("Shape", "Size")
+# Notes on a weight that is some columns of a stored one: that one's row length, and its names.
+ROW_BYTES, OTHER_NAMES = "row bytes", "other names"
 
 
 def load(content: bytes, label: str) -> ir.Model:
@@ -82,7 +84,9 @@ def stored(value: ir.Value) -> Stored:
 def reference_to(tensor: ir.TensorProtocol, name: str) -> Stored:
     described = (name, tensor.dtype.numpy(), tuple(tensor.shape.numpy()), tensor.nbytes)
     if isinstance(tensor, ir.ExternalTensor):
-        return Stored(*described, location=str(tensor.location), offset=tensor.offset or 0)
+        return Stored(
+            *described, location=str(tensor.location), offset=tensor.offset or 0, row_bytes=tensor.meta.get(ROW_BYTES)
+        )
     return Stored(*described, inline=tensor.tobytes())
 
 

@@ -10,7 +10,7 @@ from algorithms.grid import Grid
 from shards import layout
 from shards.coverage import names_of
 from shards.errors import InputError
-from shards.graph import ancestry, name_of, stored
+from shards.graph import OTHER_NAMES, ancestry, name_of, stored
 from shards.interface import main_output
 from shards.overrides import Override
 from shards.scheme import Scheme
@@ -117,6 +117,7 @@ def _admit(inventory: Inventory, matrix: ir.Value, seen: Readings, saved: Readin
     # One operator holds all of an MoE node's experts, at one width.
     fellows = [v for at, v in enumerate(uses[0].node.inputs) if v and at in EXPERT_MATRICES] if is_experts else [matrix]
     names = [*map(name_of, fellows), *(use.node.name for use in uses + _uses(saved) if use.node.name)]
+    names += matrix.meta.get(OTHER_NAMES, [])
     if scheme:
         names += (name for use in uses + _uses(saved) for name in names_of(use.node))
     bits, block_size = precision.head_bits if outer else precision.bits, precision.block_size

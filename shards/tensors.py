@@ -27,6 +27,7 @@ class Stored:
     offset: int = 0
     inline: bytes | None = field(default=None, repr=False)
     digest: str | None = None  # of a solved tensor
+    row_bytes: int | None = None  # from one row to the next, if it is only some columns of what is stored
 
 
 class Reader:
@@ -48,7 +49,15 @@ class Reader:
             return self._held[tensor.name][start:stop]
         if tensor.inline is not None or start == stop:
             return np.frombuffer(tensor.inline or b"", np.uint8)[start:stop]
-        return self._files.read_range(tensor.location, tensor.offset + start, stop - start)
+        if tensor.row_bytes is None:
+            return self._files.read_range(tensor.location, tensor.offset + start, stop - start)
+        width, stride = tensor.nbytes // tensor.shape[0], tensor.row_bytes
+        first, last = start // width, (stop - 1) // width
+        content = self._files.read_range(
+            tensor.location, tensor.offset + first * stride, (last - first) * stride + width
+        )
+        rows = np.lib.stride_tricks.sliding_window_view(content, width)[::stride]
+        return rows.flatten()[start - first * width : stop - first * width]
 
     def array(self, tensor: Stored) -> np.ndarray:
         return self.raw(tensor).view(tensor.dtype).reshape(tensor.shape)

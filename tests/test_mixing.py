@@ -6,7 +6,7 @@ from algorithms import allocation
 from pipeline import GateError, InputError, sensitivity
 from shards import solving
 from tests import graphs
-from tests.helpers import RTN, SHORT, cli, digests, mean_kl, nodes, report_of, run
+from tests.helpers import RTN, SHORT, cli, digests, initializer, mean_kl, nodes, report_of, run
 
 UNSEEN = graphs.token_rows(8, 128, seed=9)
 EXACT = {"head_bits": "float", "accuracy_level": 0, **SHORT}
@@ -155,3 +155,13 @@ def test_workers_do_not_change_the_mix(model, data, tmp_path):
     for workers in (1, 2):
         run(model, tmp_path / str(workers), data, budget_bits=5, workers=workers, validate=False, **SHORT)
     assert digests(tmp_path / "1") == digests(tmp_path / "2")
+
+
+def test_a_fused_projection_is_split_so_that_its_parts_can_differ(model, data, out):
+    fused = nodes(model, "MatMul")[0].input[1]
+    overrides = [f"{fused}:block-size=16", f"{fused}.k:float", f"{fused}.v:bits=8"]
+    report = run(model, out, data, budget_bits=8, override=overrides, **EXACT)
+    assert grids(out)[:3] == [(8, 16), (8, 16), (8, 32)]
+    assert np.array_equal(initializer(out, f"{fused}.k"), initializer(model, fused)[:, 64:96])
+    assert mean_kl(model, out, UNSEEN) < 1e-3
+    assert report.validation.passed
