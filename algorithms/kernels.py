@@ -206,3 +206,21 @@ def count_top_halves(words: np.ndarray, counts: np.ndarray) -> None:
     for b in range(bins):
         counts[b] += spread[b]
     counts[0] += spread[bins:].sum()
+
+
+@kernel
+def round_balanced(
+    steps: np.ndarray, order: np.ndarray, means: np.ndarray, from_window: np.ndarray, from_column: np.ndarray
+) -> None:
+    """Round `[channels, taps, N]` in place, each up or down, against the errors so far in its window and column."""
+    _, taps, n = steps.shape
+    window, column = np.zeros(n, np.float32), np.zeros(n, np.float32)
+    for turn in range(len(order)):
+        window[:] = ZERO
+        for tap in range(taps):
+            row, near, far, mean = steps[order[turn], tap], from_window[turn, tap], from_column[turn, tap], means[turn]
+            for j in range(n):
+                value = row[j]
+                row[j] = min(max(nearest(value - near * window[j] - far * column[j]), np.floor(value)), np.ceil(value))
+                window[j] += row[j] - value
+                column[j] += mean * (row[j] - value)

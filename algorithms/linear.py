@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from algorithms.tiles import column_tiles, for_each
+from algorithms.balancing import Moments, balanced
+from algorithms.tiles import column_tiles, for_each, tiles
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 TYPES = {name: np.dtype(name) for name in ("uint8", "int8", "uint16", "int16")} | {"fp8": FP8}
 FP8_STEPS = 2**15  # its steps shrink with the values, so clipping gains it as little as it does a fine grid
-# Without VNNI, x86 adds two neighbouring products of uint8 and int8 in 16 bits: 255 * 128 still fits.
-LARGEST_PAIR = 128
 # A nearly dead channel gets at least this share of the largest scale, or its bias would not fit int32.
 LEAST_SHARE = 2.0**-12
 LEAST_SCALE = 1e-30
@@ -25,7 +24,8 @@ class Linear:
     dtype: np.dtype
     symmetric: bool
     per_channel: bool = False
-    paired: bool = False  # whether neighbouring codes must keep within `LARGEST_PAIR`
+    # Without VNNI, x86 adds two neighbouring products of uint8 and int8 in 16 bits, which holds 255 * 128.
+    paired: bool = False  # whether the sum of two neighbouring codes must keep within 128
     taps: int = 1  # of a convolution, whose kernels take input channels innermost
 
     @property
@@ -63,19 +63,24 @@ class Linear:
     def fit_columns(self, W: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         low, high = W.min(axis=0, initial=0), W.max(axis=0, initial=0)
         if self.paired:
-            # Rounding can add one to a pair's sum, and the largest code is one below `LARGEST_PAIR`.
+            # The largest code is 127, and rounding both of a pair up adds less than two.
             rows = W.reshape(-1, self.taps, W.shape[1]).swapaxes(0, 1).reshape(W.shape)
             high = np.maximum(high, np.abs(rows[1:] + rows[:-1]).max(axis=0, initial=0))
         return self.fit(low, high) if self.per_channel else self.fit(low.min(), high.max())
 
-    def quantize(self, W: np.ndarray, threads: int = 1) -> dict[str, np.ndarray]:
-        """The codes, scales and zero points of `W`, which is `[K, N]`."""
+    def quantize(self, W: np.ndarray, moments: Moments | None = None, threads: int = 1) -> dict[str, np.ndarray]:
+        """The codes, scales and zero points of `W`, which is `[K, N]`. `moments` are those of its input."""
         scales, zeros = self.fit_columns(W)
-        codes = np.empty(W.shape, self.dtype)
+        (k, n), codes = W.shape, np.empty(W.shape, self.dtype)
+        moments = moments if moments and moments.usable and self.dtype != FP8 else None
+        groups = moments.sums.shape[1] * self.taps // k if moments else 1  # of a convolution
 
         def round_tile(columns: slice) -> None:
-            grids = (part[columns] if self.per_channel else part for part in (scales, zeros))
-            codes[:, columns] = self.codes(W[:, columns], *grids)
+            scale, zero = (part[columns] if self.per_channel else part for part in (scales, zeros))
+            steps = W[:, columns] / scale
+            if moments:
+                steps = balanced(steps, moments, columns.start * groups // n * k // self.taps, self.taps)
+            codes[:, columns] = self.codes(steps, np.ones((), np.float32), zero)
 
-        for_each(round_tile, column_tiles(W.shape[1]), threads)
+        for_each(round_tile, column_tiles(n) if groups == 1 else tiles(n, n // groups), threads)
         return {"codes": codes, "scales": scales, "zeros": zeros}

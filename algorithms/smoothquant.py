@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from algorithms.balancing import Moments
 from algorithms.device import CPU, Device
 from algorithms.equalize import channel_gains, weight_energy
 from algorithms.linear import Linear
@@ -19,17 +20,22 @@ class Channels:
     """The running range and energy of each of an activation's channels. It stands where a `Gram` does."""
 
     def __init__(self, channels: int, device: Device = CPU) -> None:
-        self.low, self.high, self.energy = np.zeros((3, channels), np.float32)
-        self.tokens = 0
+        self.low, self.high = np.zeros((2, channels), np.float32)
+        self.moments = Moments()
         self._device = device
 
     def add(self, X: np.ndarray, lengths: Sequence[int] = ()) -> None:
-        if not len(X):
-            return
-        X = X.astype(np.float32, copy=False)
-        with np.errstate(over="ignore", invalid="ignore"):  # the caller checks `finite` and names the sample
-            summary = X.min(axis=0), X.max(axis=0), (X * X).sum(axis=0)
-            self.merge(iter([np.array([len(X)]), *map(self._device.to_host, summary)]))
+        X = self._device.to_host(X)
+        self.moments.add(X)
+        self._widen(X.min(axis=0, initial=0), X.max(axis=0, initial=0))
+
+    @property
+    def tokens(self) -> int:
+        return self.moments.count
+
+    @property
+    def energy(self) -> np.ndarray:
+        return self.moments.sums[1]
 
     @property
     def finite(self) -> bool:
@@ -44,12 +50,14 @@ class Channels:
         return room * float((self.low / gains).min()), room * float((self.high / gains).max())
 
     def bands(self) -> Iterator[np.ndarray]:
-        return iter([np.array([self.tokens]), self.low, self.high, self.energy])
+        return iter([self.low, self.high, *self.moments.bands()])
 
     def merge(self, bands: Iterator[np.ndarray]) -> None:
-        self.tokens += int(next(bands).item())
-        self.low, self.high = np.minimum(self.low, next(bands)), np.maximum(self.high, next(bands))
-        self.energy = self.energy + next(bands)
+        self._widen(next(bands), next(bands))
+        self.moments.merge(bands)
+
+    def _widen(self, low: np.ndarray, high: np.ndarray) -> None:
+        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
 
 
 def smooth(

@@ -4,11 +4,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from algorithms.balancing import Moments
 from algorithms.device import Device
 from algorithms.gram import Gram
 from algorithms.histogram import Histogram
@@ -25,6 +27,7 @@ from shards.runtime import Runner
 from shards.spec import Findings, Shard, Site
 from shards.tensors import Reader
 
+AVERAGED = 32  # batches, evenly spaced: means settle long before ranges do
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -35,10 +38,16 @@ class Evidence:
     grams: dict[str, Any] = field(default_factory=dict)
     tuning: dict[str, np.ndarray] = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=dict)
+    moments: dict[str, Moments] = field(default_factory=dict)
 
     def begin(self, shard: Shard, device: Device) -> None:
         self.grams = {site.activation: (Channels if shard.scheme else Gram)(site.k, device) for site in shard.sites}
         self.histograms = {name: Histogram() for name in shard.ranged}
+        self.moments = {weight.ends[0]: Moments() for weight in shard.averaged}
+
+    def summaries(self) -> Iterator[tuple[tuple[str, str], Histogram | Moments]]:
+        yield from ((("histogram", name), histogram) for name, histogram in self.histograms.items())
+        yield from ((("moments", name), moments) for name, moments in self.moments.items())
 
 
 @dataclass(frozen=True)
@@ -91,8 +100,8 @@ class ShardTask:
         elif self.statistics:
             for name, gram in evidence.grams.items():
                 self.statistics.put(name, chain([evidence.tuning[name]], gram.bands()))
-            for name, histogram in evidence.histograms.items():
-                self.statistics.put(name, histogram.bands())
+            for key, summary in evidence.summaries():
+                self.statistics.put(key, summary.bands())
 
     def _solve(
         self, evidence: Evidence, reader: Reader, findings: Findings, context: Context
@@ -104,7 +113,7 @@ class ShardTask:
                 del evidence.grams[site.activation]
         if scheme := self.shard.scheme:
             findings.ranges |= scheme.ranges_of(evidence.histograms)
-        solve = smoothing.solve if scheme else solving.solve
+        solve = partial(smoothing.solve, averages=evidence.moments) if scheme else solving.solve
         for result in solve(self.shard, evidence.grams, evidence.tuning, reader, context.device, findings):
             context.check()
             yield result
@@ -119,8 +128,8 @@ class ShardTask:
             arrays = self.statistics.get(name)
             evidence.tuning[name] = next(arrays)
             gram.merge(arrays)
-        for name, histogram in evidence.histograms.items():
-            histogram.merge(self.statistics.get(name))
+        for key, summary in evidence.summaries():
+            summary.merge(self.statistics.get(key))
         return evidence
 
     def _run_passes(self, reader: Reader, findings: Findings, context: Context) -> Evidence:
@@ -144,8 +153,10 @@ class ShardTask:
         with ThreadPoolExecutor(1) as writer, arriving(one_pass.lane, self.span.start, context) as batches:
             for index, rows in enumerate(batches):
                 context.check()
-                ranged = self.shard.ranged if one_pass.calibrates and index < one_pass.fitted else ()
-                wanted = [IDS, NUMBERS, *gives, *surveyed, *ranged]
+                is_fitted = one_pass.calibrates and index < one_pass.fitted
+                ranged = self.shard.ranged if is_fitted else ()
+                averaged = self.shard.averaged if is_fitted and index % -(-one_pass.fitted // AVERAGED) == 0 else ()
+                wanted = [IDS, NUMBERS, *gives, *surveyed, *ranged, *(weight.ends[0] for weight in averaged)]
                 results = [runner.run(row[IDS], row, wanted, watched) for row in rows]
                 survey(findings, surveyed, [row for row, _ in results])
                 if gives:
@@ -155,6 +166,8 @@ class ShardTask:
                     written = writer.submit(one_pass.lane.put, self.span.stop, index, handed)
                 for row, _ in results:
                     count_values({name: evidence.histograms[name] for name in ranged}, row, self.label, device.threads)
+                    for weight in averaged:
+                        evidence.moments[weight.ends[0]].add(row[weight.ends[0]], channels_first=bool(weight.kernel))
                 # Each check waits for the device, so the runtime cannot reuse a buffer that is still being read.
                 for site in sites:
                     runs, gram = [values[site.activation] for _, values in results], evidence.grams[site.activation]

@@ -92,10 +92,24 @@ class Cutter:
         starts = [*(segment.start for segment in self._segments), len(self._position)]
         inside = range(starts[span.start], starts[span.stop])
         ranged = tuple(name for name, node in self._ranged.items() if self._position[node] in inside)
-        program = self._extractor.extract(takes, wanted + surveyed + ranged)
+        # A matrix product and a convolution of one value would take different axes for its channels.
+        inputs = Counter(name for name, _ in {(w.ends[0], bool(w.kernel)) for w in plain})
+        read = {name_of(use.activation) for use in uses if use.activation is not None} & self._ranged.keys()
+        averaged = {w.ends[0]: w for w in plain if w.linear and w.ends[0] in read and inputs[w.ends[0]] == 1}
+        program = self._extractor.extract(takes, wanted + surveyed + ranged + tuple(averaged))
         products = tuple(use.shape for use in every_use if use.activation is not None)
         return Shard(
-            takes, gives, program, tuple(sites), tuple(plain), products, self._method, surveyed, self._scheme, ranged
+            takes,
+            gives,
+            program,
+            tuple(sites),
+            tuple(plain),
+            products,
+            self._method,
+            surveyed,
+            self._scheme,
+            ranged,
+            tuple(averaged.values()),
         )
 
     def steps(self, span: range, whole: Shard) -> Iterator[Step]:

@@ -1,13 +1,13 @@
 """Solve the weights that meet quantized activations: one scale for each output channel, or for the whole."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from algorithms import smoothquant
+from algorithms.balancing import Moments
 from algorithms.device import Device
-from algorithms.linear import Linear
 from algorithms.sampling import sampled_columns
 from algorithms.smoothquant import Channels
 from shards import solving
@@ -21,7 +21,13 @@ LARGEST_ERROR = 0.005
 
 
 def solve(
-    shard: Shard, seen: Mapping[str, Channels], tuning: Matrices, reader: Reader, device: Device, findings: Findings
+    shard: Shard,
+    seen: Mapping[str, Channels],
+    tuning: Matrices,
+    reader: Reader,
+    device: Device,
+    findings: Findings,
+    averages: Mapping[str, Moments],
 ) -> Results:
     """Yield each solved tensor with its key. A site that is not in `seen` keeps a float activation."""
     assert shard.scheme is not None
@@ -30,9 +36,10 @@ def solve(
     for site in reversed(shard.sites):  # as in `solving.solve`, a producer comes after its consumer
         matrices, grid = solving.read_matrices(site, reader), site.weights[0].linear
         assert grid is not None
-        gains = np.ones(site.k, np.float32)
+        gains, moments = np.ones(site.k, np.float32), None
         if site.activation in seen:
             gains = _smooth(site, seen[site.activation], matrices, tuning[site.activation], shard.scheme, findings)
+            moments = seen[site.activation].moments.over(gains)
         else:
             findings.weight_only |= {name: findings.rounded.pop(name) for name in matrices}
         column_gains[site.producer] = gains
@@ -42,11 +49,12 @@ def solve(
             W = matrices.pop(weight.name) * gains[:, None]
             if weight.name in column_gains:
                 W /= column_gains[weight.name]
-            yield from _tensors(weight, grid, W, threads)
+            yield from _tensors(weight, grid.quantize(W, moments, threads))
         yield from solving.vector_tensors(site, gains, reader)
     for weight in shard.plain:
         if weight.linear:
-            yield from _tensors(weight, weight.linear, solving.read_matrix(weight, reader), threads)
+            W = solving.read_matrix(weight, reader)
+            yield from _tensors(weight, weight.linear.quantize(W, averages.get(weight.ends[0]), threads))
     yield from solving.plain_tensors(shard, reader, threads, findings)
 
 
@@ -75,6 +83,6 @@ def _smooth(
     return gains
 
 
-def _tensors(weight: Weight, grid: Linear, W: np.ndarray, threads: int) -> Iterator[tuple[str, np.ndarray]]:
-    for part, array in grid.quantize(W, threads).items():
+def _tensors(weight: Weight, parts: Matrices) -> Results:
+    for part, array in parts.items():
         yield result_key(part, weight.label), array.T if weight.by_rows else array

@@ -110,10 +110,11 @@ class Shard:
     surveyed: tuple[str, ...] = ()  # values whose largest magnitudes are wanted
     scheme: Scheme | None = None  # if activations are quantized
     ranged: tuple[str, ...] = ()  # values whose histograms are wanted
+    averaged: tuple[Weight, ...] = ()  # one for each input whose channels' means are wanted
 
     @property
     def measures(self) -> bool:
-        return bool(self.sites or self.surveyed or self.ranged)
+        return bool(self.sites or self.surveyed or self.ranged or self.averaged)
 
     @property
     def has_results(self) -> bool:

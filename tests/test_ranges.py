@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from algorithms import smoothquant
+from algorithms.balancing import Moments
 from algorithms.histogram import Histogram
 from algorithms.linear import TYPES, Linear
 from algorithms.ranges import choose_range
@@ -77,9 +78,11 @@ def test_neighbouring_safe_codes_never_overflow_16_bits(seed):
     rng = np.random.default_rng(seed)
     channels, taps, n = rng.integers(1, 40), rng.choice([1, 9]), rng.integers(1, 20)
     W = (rng.standard_t(3, (channels, taps, n)) + rng.normal()).astype(np.float32)
-    parts = Linear(TYPES["int8"], True, bool(seed % 2), True, taps).quantize(W.reshape(-1, n))
+    moments = Moments()
+    moments.add(rng.normal(3, 1, (50, channels)))
+    parts = Linear(TYPES["int8"], True, bool(seed % 2), True, taps).quantize(W.reshape(-1, n), moments)
     codes = parts["codes"].reshape(W.shape).astype(int)
-    assert (np.abs(codes * parts["scales"] - W) <= 0.501 * parts["scales"]).all()
+    assert (np.abs(codes * parts["scales"] - W) <= 1.001 * parts["scales"]).all()
     in_kernel_order = codes.swapaxes(0, 1).reshape(-1, n)
     assert 255 * np.abs(in_kernel_order[1:] + in_kernel_order[:-1]).max(initial=0) < 2**15
 
@@ -99,3 +102,17 @@ def test_the_chosen_strength_is_about_the_best(seed):
         return np.square(BYTES.rounded(X / gains, *BYTES.fit(*seen.range_after(gains))) @ Q - X @ W).sum()
 
     assert error(None) < 1.15 * min(map(error, (0, 0.25, 0.5, 0.75, 1)))
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_balanced_rounding_leaves_less_error_where_inputs_are_not_centred(groups):
+    rng, grid, moments = np.random.default_rng(0), Linear(TYPES["int8"], True, True, True, taps=3), Moments()
+    X = rng.normal(size=(500, 64, 3)) + rng.normal(size=(500, 64, 1)) + rng.uniform(0, 4, (64, 1))
+    W = rng.normal(size=(192 // groups, 32)).astype(np.float32)
+    moments.add(X, channels_first=True)
+
+    def error(parts):
+        misses = (parts["codes"] * parts["scales"] - W).reshape(len(W), groups, -1)
+        return np.square(np.einsum("tgk,kgn->tgn", X.reshape(500, groups, -1), misses)).sum()
+
+    assert error(grid.quantize(W, moments)) < 0.5 * error(grid.quantize(W))
