@@ -34,6 +34,14 @@ class Segment:
     def signature(self) -> tuple[tuple[int, int], ...]:
         return tuple(use.shape for use in self.uses)
 
+    @property
+    def convolves(self) -> bool:
+        return any(use.node.op_type == "Conv" for use in self.uses)
+
+    @property
+    def strides(self) -> bool:
+        return any(max(use.node.attributes.get_ints("strides") or [1]) > 1 for use in self.uses)
+
 
 class Cutter:
     """Only values that depend on a weight cross a cut. Masks, positions and tables are recomputed where needed."""
@@ -65,13 +73,19 @@ class Cutter:
                 self._owner.setdefault(name_of(use.matrix), index)
 
     def layers(self) -> list[range]:
-        """Runs of segments. A layer starts wherever the first pattern of weight shapes that repeats comes round."""
+        """Runs of segments. A layer starts wherever the first pattern of weight shapes that repeats comes round.
+
+        Convolutions change shape from stage to stage, so theirs start at a stride, if only one value crosses there.
+        """
         segments = self._segments
-        counts = Counter(segment.signature for segment in segments if self._inventory.head not in segment.uses)
+        products = (segment for segment in segments if not segment.convolves)
+        counts = Counter(segment.signature for segment in products if self._inventory.head not in segment.uses)
         opening = next((segment.signature for segment in segments if counts[segment.signature] > 1), None)
         starts = {0, len(segments)}
         for index, segment in enumerate(segments):
             if segment.signature == opening or self._inventory.head in segment.uses:
+                starts.add(index)
+            if segment.strides and len(self._crossing(index)) == 1:
                 starts.add(index)
             if all(use.activation is None for use in segment.uses):
                 starts.add(index + 1)
