@@ -145,7 +145,7 @@ def _admit(inventory: Inventory, matrix: ir.Value, seen: Readings, saved: Readin
         if scheme.is_fp8 and len(products) < len(uses):
             return "Gather takes no FP8 table"
         kernel = tensor.shape if len(tensor.shape) > 2 else ()
-        weight = replace(weight, linear=scheme.weight_grid(kernel[2:] or None), kernel=kernel)
+        weight = replace(weight, linear=scheme.weight_grid(kernel[2:]), kernel=kernel)
         weight = replace(weight, tensor=replace(tensor, shape=(n, k))) if kernel else weight
     elif any(use.node.op_type in ("Conv", "Attention") for use in uses):
         return "the quantized Conv and Attention take only 8 bits"

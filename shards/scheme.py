@@ -1,9 +1,8 @@
 """The settings of a method that quantizes activations."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-
-import numpy as np
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from algorithms.histogram import Histogram
 from algorithms.linear import FP8, TYPES, Linear
@@ -63,11 +62,9 @@ class Scheme:
         form = self.ranges, self.grid.steps, self.grid.symmetric, self.percentile
         return {name: [*choose_range(seen, *form)] for name, seen in histograms.items() if seen.finite}
 
-    def weight_grid(self, kernel: Iterable[int] | None) -> Linear:
+    def weight_grid(self, kernel: tuple[int, ...]) -> Linear:
         """`kernel` is the size of a convolution's window."""
-        if self.is_fp8:
-            return Linear(FP8, True, self.per_channel)
+        grid = Linear(FP8 if self.is_fp8 else TYPES["int8"], True, self.per_channel, taps=math.prod(kernel))
         if self.weight_type == "uint8":  # the convolution kernels take one zero point for all channels
-            return Linear(TYPES["uint8"], self.symmetric or kernel is not None, self.per_channel)
-        paired = self.weight_type == "safe" and self.is_bytes
-        return Linear(TYPES["int8"], True, self.per_channel, paired, int(np.prod([*(kernel or ())])))
+            return replace(grid, dtype=TYPES["uint8"], symmetric=self.symmetric or bool(kernel))
+        return replace(grid, paired=self.weight_type == "safe" and self.is_bytes)

@@ -199,6 +199,7 @@ def test_a_site_that_does_not_fit_8_bits_stays_weight_only(tmp_path, data, out):
     found = run(model, out, data, method="smoothquant", strength=0.6, head_bits="float", **SHORT).activations
     assert list(found.weight_only) == ["loud"]
     assert "squared error" in found.weight_only["loud"]
+    assert found.weight_only["loud"] in (out / "report.html").read_text()
     assert (found.integer_share, found.smoothing["calm"].strength) == (0.5, 0.6)
     assert mean_kl(model, out, UNSEEN) < 0.01
 
