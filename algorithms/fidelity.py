@@ -46,18 +46,33 @@ class Fidelity:
         return self.reference_hits / self.labels if self.labels else None
 
 
+def class_axis(scores: np.ndarray) -> int:
+    """The last, or the channels of a picture."""
+    return 1 if scores.ndim == 4 else -1
+
+
+def centred(logits: np.ndarray) -> np.ndarray:
+    """A softmax ignores what all classes share, so that is neither signal nor noise."""
+    if logits.dtype.kind != "f" or not logits.ndim or logits.shape[class_axis(logits)] < 2:
+        return logits
+    with np.errstate(invalid="ignore"):
+        return logits - logits.mean(axis=class_axis(logits), keepdims=True, dtype=np.float32)
+
+
 def top1(output: np.ndarray) -> np.ndarray:
-    """Scores lie along the last axis, or along the channels of a picture. Whole numbers are already choices."""
+    """Whole numbers are already choices."""
     if output.dtype.kind in "biu" or not output.size:
         return output.reshape(-1)
     scores = np.atleast_1d(output).astype(np.float32, copy=False)
-    return np.ravel(scores.argmax(axis=1 if scores.ndim == 4 else -1))
+    return np.ravel(scores.argmax(axis=class_axis(scores)))
 
 
-def compare_outputs(reference: np.ndarray, output: np.ndarray, labels: np.ndarray | None = None) -> Fidelity:
+def compare_outputs(name: str, reference: np.ndarray, output: np.ndarray, labels: np.ndarray | None = None) -> Fidelity:
     """`labels` has one for each top-1 choice; a negative one is not counted."""
     if output.shape != reference.shape:  # such as a list of detections that has lost one
         output = np.resize(output, reference.shape)
+    if name == "logits":
+        reference, output = centred(reference), centred(output)
     expected, chosen = top1(reference), top1(output)
     agreements = int((expected == chosen).sum())
     counts = [len(expected), agreements]

@@ -56,7 +56,9 @@ WORKS = {
     "resnet": Work("resnet/model.onnx", 64, STATIC, ["--method static"], judged=256),
     "vit": Work("vit/model.onnx", 32, TRANSFORMER, judged=64),
     "whisper-encoder": Work("whisper/encoder_model.onnx", 8, TRANSFORMER, judged=8),
-    "whisper-decoder": Work("whisper/decoder_model.onnx", 16, TRANSFORMER, judged=16),
+    "whisper-decoder": Work(
+        "whisper/decoder_model.onnx", 16, (*TRANSFORMER, "neural-compressor:minmax:products"), judged=16
+    ),
     "bert-calibration": Work("bert/model.onnx", 512, HISTOGRAMS, ["--method static --ranges percentile"]),
     "resnet-calibration": Work("resnet/model.onnx", 512, HISTOGRAMS, ["--method static --ranges percentile"]),
     "small": Work("model.onnx", 16, SMOOTHED, ["--method smoothquant --head-bits float"], judged=8),

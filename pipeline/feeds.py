@@ -32,12 +32,16 @@ class InputColumns(Columns):
     @property
     def wanted(self) -> tuple[str, ...]:
         first = self.inputs[0]
-        usual = (*_spellings(first), "text", "sentence") if first.role == "tokens" else _spellings(first)
+        usual = (*self._spellings(first), "text", "sentence") if first.role == "tokens" else self._spellings(first)
         return tuple(map(plain, [self.named] if self.named else usual))
+
+    def _spellings(self, spec: Input) -> tuple[str, ...]:
+        is_decoder = spec.name == "input_ids" and any(other.name.startswith("encoder") for other in self.inputs)
+        return ("decoder_input_ids",) * is_decoder + (spec.name.removeprefix(ENCODER),)
 
     def choose(self, names: Iterable[str], where: str) -> dict[str, str]:
         names, chosen = list(names), dict[str, str]()
-        needs = {CONTENT: self.wanted} | {spec.name: _spellings(spec) for spec in self.inputs[1:]}
+        needs = {CONTENT: self.wanted} | {spec.name: self._spellings(spec) for spec in self.inputs[1:]}
         for (role, spellings), spec in zip(needs.items(), self.inputs, strict=True):
             for spelling in reversed(spellings):
                 chosen |= self.among(names, {role: spelling}, where)
@@ -132,11 +136,6 @@ class Feeding:
                 cut += [LABEL] * (LABEL in feed and feed[LABEL].shape == feed[mask.name].shape)
                 feed = feed | {name: feed[name][:, : real[-1] + 1] for name in cut}
         return feed
-
-
-def _spellings(spec: Input) -> tuple[str, ...]:
-    name = spec.name.removeprefix(ENCODER)
-    return ("decoder_input_ids", name) if spec.name == "input_ids" else (name,)
 
 
 def _derived(spec: Input, ids: np.ndarray, real: int | None) -> np.ndarray:

@@ -107,7 +107,9 @@ def _judge_outputs(
         (actual, steps), *original = crew.run("Loading", tasks)
         for expected, found in zip(original[0][0], actual, strict=True) if original else ():
             for output in sorted(expected.keys() - {name}):
-                others[output] = others.get(output, Fidelity()) + compare_outputs(expected[output], found[output])
+                others[output] = others.get(output, Fidelity()) + compare_outputs(
+                    output, expected[output], found[output]
+                )
         check = STEPPED if steps.tokens else "loaded and ran"
     failure = damage or output_gate.verdict(job, name, total, others) or _step_failure(steps)
     result = output_gate.figures(job, name, total, others, len(samples.gate), samples.gate_data, failure)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from algorithms.fidelity import Fidelity, compare_outputs
+from algorithms.fidelity import compare_outputs
 from pipeline.context import Context
 from pipeline.samples import Rows, are_tensors, take_tokens
 from pipeline.sensitivity import first_tokens
@@ -43,7 +43,8 @@ class RoundingTask(WeighingTask):
         return self.through(runner, rows, context)
 
     def distance(self, expected: Row, actual: Row, context: Context) -> float:
-        found: Fidelity = compare_outputs(expected[self.decoder.output], actual[self.decoder.output])
+        name = self.decoder.output
+        found = compare_outputs(name, expected[name], actual[name])
         return float(np.nan_to_num(found.noise / (found.energy or 1), nan=WORST).clip(max=WORST))
 
     def _errors(self, change: Rounding, values: Row) -> Row:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from algorithms.divergence import Divergence, compare
-from algorithms.fidelity import Fidelity, compare_outputs, top1
+from algorithms.fidelity import Fidelity, class_axis, compare_outputs, top1
 from algorithms.tiles import tiles
 from shards.decoder import token_ids
 from shards.errors import InputError
@@ -51,7 +51,10 @@ def compare_last_shards(
             f"A sample has {len(labels)} labels, and the output {output!r} of shape {list(expected.shape)} calls for "
             f"{len(top1(expected))}. Check --labels."
         )
-    return compare_outputs(expected, actual, labels)
+    classes = np.atleast_1d(expected).shape[class_axis(expected)]
+    if labels is not None and expected.dtype.kind == "f" and labels.max() >= classes:
+        raise InputError(f"A sample has the label {labels.max()}, and {output!r} has {classes} classes. Count from 0.")
+    return compare_outputs(output, expected, actual, labels)
 
 
 def decode_divergence(model: WholeModel, ids: np.ndarray) -> Divergence:

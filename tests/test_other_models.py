@@ -64,6 +64,7 @@ def test_the_gate_gives_the_figures_of_the_saved_model(classifier, tmp_path, set
     expected, actual = (
         session(folder).run(["logits"], {"pixels": held})[0] for folder in (classifier, tmp_path / "out")
     )
+    expected, actual = (scores - scores.mean(1, keepdims=True) for scores in (expected, actual))
     found = report.validation
     assert found.outputs.snr_db == pytest.approx(
         10 * np.log10(expected.var() / ((actual - expected) ** 2).mean()), abs=0.01
@@ -94,7 +95,8 @@ def test_a_broken_model_fails_and_a_sound_one_is_shown_everywhere(classifier, tm
 
 def test_an_offset_does_not_hide_a_model_that_ignores_its_input():
     scores = 100 + np.random.default_rng(0).normal(size=(50, 10))
-    assert compare_outputs(scores, np.full_like(scores, 100)).snr_db < 0.1
+    assert compare_outputs("y", scores, np.full_like(scores, 100)).snr_db < 0.1
+    assert compare_outputs("logits", scores, scores + np.arange(50)[:, None]).snr_db > 60
 
 
 @pytest.mark.parametrize(
@@ -171,3 +173,26 @@ def test_an_ambiguous_permutation_is_refused(classifier, tmp_path):
     pixels = pictures(16).transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
     with pytest.raises(InputError, match="ascontiguousarray"):
         run(classifier, tmp_path / "out", write_pictures(tmp_path / "data.parquet", pixels))
+
+
+def test_an_encoder_of_sound_and_its_decoder_are_one_job(tmp_path, out):
+    hearing = [("MatMul", "input_features w", "last_hidden_state", {})]
+    sound, states = ["batch", 20, 64], {"last_hidden_state": ["batch", 20, 64]}
+    encoder = save(tmp_path / "encoder", hearing, [("input_features", 1, sound)], states, drawn(w=(64, 64)))
+    writing = [
+        ("Gather", "table input_ids", "embedded", {}),
+        ("ReduceMax", "encoder_hidden_states", "heard", {"axes": [1]}),
+        ("Add", "embedded heard", "both", {}),
+        ("MatMul", "both w", "hidden", {}),
+        ("MatMul", "hidden head", "logits", {}),
+    ]
+    inputs = [("input_ids", 7, ["batch", "length"]), ("encoder_hidden_states", 1, sound)]
+    weights = drawn(table=(WORDS, 64), w=(64, 64), head=(64, WORDS))
+    model = save(tmp_path / "model", writing, inputs, {"logits": ["batch", "length", WORDS]}, weights)
+    (model / "model.onnx").rename(model / "decoder_model.onnx")
+    (encoder / "model.onnx").rename(model / "encoder_model.onnx")
+    rng = np.random.default_rng(0)
+    feeds = [{"input_features": rng.normal(size=(20, 64)), "decoder_input_ids": range(n, 2 * n)} for n in range(2, 24)]
+    report = run(model, out, feeds, method="static")
+    assert {name for shard in report.shards for name in shard.weights} == {"encoder.w", "table", "w", "head"}
+    assert report.validation.outputs.snr_db > 25

@@ -90,12 +90,15 @@ def test_the_search_keeps_to_its_cap(needed):
     [
         ({"labels": "class"}, "no class column"),
         ({"labels": "name"}, "no class number in 'name'"),
+        ({"labels": "large"}, "has 10 classes"),
         ({"labels": "pair"}, "has 2 labels"),
         ({"metric": lambda path: None}, "returned a NoneType"),
         ({"max_loss": 0.05}, "need --labels"),
     ],
 )
 def test_what_cannot_score_is_refused(spiked, tmp_path, out, settings, message):
-    data = write_pictures(tmp_path / "data.parquet", PIXELS[:16], name=["cat"] * 16, pair=[[1, 2]] * 16)
+    data = write_pictures(
+        tmp_path / "data.parquet", PIXELS[:16], name=["cat"] * 16, pair=[[1, 2]] * 16, large=[10] * 16
+    )
     with pytest.raises(InputError, match=message):
         run(spiked, out, data, method="static", **settings)
