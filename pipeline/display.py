@@ -40,10 +40,10 @@ def summary_lines(report: Report, where: str) -> Iterator[str]:
     if tuned := report.accuracy_tuning:
         scores = f"{tuned.measure} {tuned.float_score:.4g} -> {tuned.trials[0].score:.4g}"
         yield f"Tuning   {scores}, with {len(tuned.returned)} operators in float, after {len(tuned.trials)} trials"
-    if found := report.activations:
-        yield f"Products {found.integer_share:.0%} of the weights' multiplications take {found.type} activations"
-        if found.weight_only or found.float_nodes:
-            left = f"{len(found.weight_only)} weight-only matrices and {len(found.float_nodes)} float nodes"
+    if made := report.activations:
+        yield f"Products {made.integer_share:.0%} of the weights' multiplications take {made.type} activations"
+        if made.weight_only or made.float_nodes:
+            left = f"{len(made.weight_only)} weight-only matrices and {len(made.float_nodes)} float nodes"
             yield f"         report.json names the {left}, and says why"
     if (gate := report.validation) is None:
         yield "Quality  not validated"
