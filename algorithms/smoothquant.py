@@ -13,6 +13,8 @@ from algorithms.ranges import Range
 from algorithms.sampling import TINY, sampled_columns
 
 STRENGTHS = tuple(round(0.05 * step, 2) for step in range(21))
+# In median peaks. A channel that was quiet in calibration would be magnified, and clipped when it wakes.
+LEAST_PEAK = 1.5
 AMPLE_TOKENS = 2**13
 
 
@@ -68,6 +70,7 @@ def smooth(
     With no grid for the `activation`, only the weights are rounded.
     """
     peaks = np.maximum(-seen.low, seen.high).astype(np.float64)
+    peaks = np.hypot(peaks, LEAST_PEAK * np.median(peaks))
     sizes = np.max([np.maximum(-W.min(axis=1), W.max(axis=1)) for W in weights], axis=0).astype(np.float64)
     sample = np.concatenate([W[:, sampled_columns(W.shape[1])] for W in weights], axis=1)
     energy = weight_energy([sample])
