@@ -13,6 +13,8 @@ from algorithms.ranges import Range
 from algorithms.sampling import TINY, sampled_columns
 
 STRENGTHS = tuple(round(0.05 * step, 2) for step in range(21))
+# Stronger smoothing brings more channels near the range's ends, where other data is clipped. So it must pay this well.
+TOLERANCE = 1.5
 # In median peaks. A channel that was quiet in calibration would be magnified, and clipped when it wakes.
 LEAST_PEAK = 1.5
 AMPLE_TOKENS = 2**13
@@ -65,7 +67,7 @@ class Channels:
 def smooth(
     seen: Channels, weights: Sequence[np.ndarray], activation: Linear | None, grid: Linear, strength: float | None
 ) -> tuple[float, np.ndarray]:
-    """The strength and its gains. If none is given, it is the one whose two roundings add the least noise.
+    """The strength and its gains. If none is given, it is the weakest whose roundings add about the least noise.
 
     With no grid for the `activation`, only the weights are rounded.
     """
@@ -85,8 +87,10 @@ def smooth(
         from_activation = seen.tokens * step**2 * (energy * gains**2).sum()
         return float(from_activation + (weight_steps**2).sum() * (seen.energy / gains**2).sum())
 
-    chosen = min(STRENGTHS, key=noise) if strength is None else strength
-    return chosen, gains_at(chosen)
+    if strength is None:
+        noises = np.array([*map(noise, STRENGTHS)])
+        strength = STRENGTHS[int(np.argmax(noises <= (TOLERANCE if activation else 1) * noises.min()))]
+    return strength, gains_at(strength)
 
 
 def token_error(actual: np.ndarray, expected: np.ndarray) -> float:

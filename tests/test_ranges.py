@@ -101,7 +101,7 @@ def test_the_chosen_strength_is_about_the_best(seed):
         Q = grid.rounded(W * gains[:, None], *grid.fit_columns(W * gains[:, None]))
         return np.square(BYTES.rounded(X / gains, *BYTES.fit(*seen.range_after(gains))) @ Q - X @ W).sum()
 
-    assert error(None) < 1.15 * min(map(error, (0, 0.25, 0.5, 0.75, 1)))
+    assert error(None) < 1.1 * smoothquant.TOLERANCE * min(map(error, (0, 0.25, 0.5, 0.75, 1)))
 
 
 @pytest.mark.parametrize("groups", [1, 4])
