@@ -174,11 +174,23 @@ def test_a_sample_that_makes_nan_is_named(tmp_path, out):
         run(model, out, rows, method="static", validate=False)
 
 
-def test_smoothing_beats_plain_ranges_on_a_decoder(model, data, tmp_path):
+def test_smoothing_folds_a_loud_channel_into_the_norm_and_beats_plain_ranges(tmp_path, data):
+    def body(b, x):
+        loudness = np.r_[40, np.ones(63)]
+        return b.op("MatMul", b.op("LayerNormalization", x, loudness), b.matrix(64, 64) / loudness[:, None])
+
+    model = graphs.token_model(tmp_path / "m", body)
     for method in ("static", "smoothquant"):
-        assert run(model, tmp_path / method, data, method=method, **SHORT).validation.decode_kl < 0.01
-    assert mean_kl(model, tmp_path / "smoothquant", UNSEEN) < 0.7 * mean_kl(model, tmp_path / "static", UNSEEN)
-    assert kernels(tmp_path / "smoothquant")["MatMulIntegerToFloat"] == 15
+        run(model, tmp_path / method, data, method=method, head_bits="float", **SHORT)
+    assert mean_kl(model, tmp_path / "smoothquant", UNSEEN) < 0.2 * mean_kl(model, tmp_path / "static", UNSEEN)
+    assert not nodes(tmp_path / "smoothquant", "Mul")
+
+
+def test_a_smoothed_decoder_runs_on_integer_kernels_and_steps_from_its_cache(model, data, out):
+    report = run(model, out, data, method="smoothquant", **SHORT)
+    assert report.validation.decode_kl < 0.01
+    assert mean_kl(model, out, UNSEEN) < 0.03
+    assert kernels(out)["MatMulIntegerToFloat"] == 15
 
 
 def test_smoothing_in_standard_operators_fuses_into_integer_kernels(tmp_path, data, out):
