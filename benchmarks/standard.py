@@ -1,25 +1,29 @@
-"""The standard work, like for like, beside each peer and the arithmetic floor."""
+"""The standard work, like for like, beside each peer and the arithmetic floor. It rewrites the docs' figures."""
 
 import argparse
 import json
+import math
+import re
 import statistics
 import subprocess
 import sys
 import timeit
-from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measure import GIB, LIKE_FOR_LIKE, SHARDQUANT, fresh, measure
+from benchmarks import interfaces
+from benchmarks.measure import GIB, LIKE_FOR_LIKE, SHARDQUANT, FailedError, Measurement, fresh, measure
+from benchmarks.record import Row, plot, record
+from benchmarks.works import TABLES, Work
 from pipeline import machine
 from shards.sessions import matrix_product
 
 PEERS = Path(__file__).parent / "peers"
 SMALL_CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOOR_TFLOP = {"small": 2.7, "large": 53}
-WORKS = ("small-gptq", "large-rtn", "large-gptq")
+FLOOR = "arithmetic floor of gptq"
+BRIEF_SECONDS = 20  # a shorter work is timed three times, after a warm-up
 
 
 def best_gflops() -> float:
@@ -31,61 +35,69 @@ def best_gflops() -> float:
     return 2 * 2048**3 / seconds / 1e9
 
 
+def run(work: Work, options: argparse.Namespace) -> Row:
+    model, output = options.models / work.model, options.models / "benchmark-output"
+    calibration, *texts = (options.data / f"{work.model}-{name}.parquet" for name in ("calibration", "test", "other"))
+    script = [dict(options.python).get(work.peer, sys.executable), PEERS / f"{work.peer}.py"]
+    command = {
+        None: [*SHARDQUANT, "quantize", model, output, "--calibration", calibration, *LIKE_FOR_LIKE],
+        "llm_compressor": [*script, "quantize", SMALL_CHECKPOINT, calibration, output],
+        "modelopt_awq": [*script, model, calibration, output],
+    }.get(work.peer, [*script, model, output])
+    runs: list[Measurement] = []
+    while not runs or (len(runs) < 4 and runs[0].seconds < options.brief):
+        fresh(output)
+        try:
+            runs.append(measure([*command, *work.flags.split()], time_cap=options.patience if work.peer else math.inf))
+        except FailedError as error:
+            if not work.peer:
+                raise
+            return {"Seconds": f"{error.measurement.seconds:.0f}, {error.cause}"}
+    row = {
+        "Seconds": f"{statistics.median(run.seconds for run in runs[1:] or runs):.1f}",
+        "Largest process, GiB": f"{max(run.largest_process for run in runs) / GIB:.2f}",
+    }
+    if work.peer == "llm_compressor":  # it writes no ONNX
+        scorings = [[*script, "kl", SMALL_CHECKPOINT, text, output] for text in texts]
+    else:
+        sizes = (path.stat().st_size for path in output.iterdir() if "onnx" in path.name)
+        row["MB"] = f"{sum(sizes) / 1e6:.0f}"
+        graphs = model / "model.onnx", output / "model.onnx"
+        scorings = [[sys.executable, options.judge, *graphs, text] for text in texts]
+    for column, scoring in zip(("KL", "KL, other text"), scorings, strict=True):
+        printed = subprocess.run([*map(str, scoring)], capture_output=True, check=True, text=True).stdout
+        row[column] = f"{json.loads(printed.splitlines()[-1])['kl']:.4f}"
+    fresh(output)
+    return row
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("works", nargs="+", choices=WORKS)
-    parser.add_argument("--models", type=Path, required=True, help="holds the fp32 exports, as small/ and large/")
-    parser.add_argument("--calibration", type=Path, required=True, help="Parquet rows of 512 input_ids")
-    parser.add_argument("--evaluation", type=Path, required=True, help="the same, from other text")
-    parser.add_argument("--judge", type=Path, help="a script that takes FLOAT QUANTIZED TOKENS and prints JSON with kl")
-    parser.add_argument("--llm-compressor-python", help="the Python of an environment with llmcompressor")
-    parser.add_argument("--runs", type=int, default=3, help="timed runs, of which the median is shown")
-    parser.add_argument("--warm-ups", type=int, default=1)
+    parser.add_argument("tables", nargs="+", choices=[*TABLES, "interfaces"])
+    parser.add_argument("--only", default="", help="a regular expression for the rows to run")
+    parser.add_argument("--models", type=Path, required=True, help="holds the fp32 exports: small/, large/ and gpt2/")
+    parser.add_argument("--data", type=Path, required=True, help="holds MODEL-{calibration,test,other}.parquet")
+    parser.add_argument(
+        "--judge", required=True, help="a script that takes FLOAT QUANTIZED TOKENS and prints JSON with kl"
+    )
+    parser.add_argument("--python", nargs=2, action="append", default=[], help="a peer, and its environment's Python")
+    parser.add_argument("--patience", type=float, default=math.inf, help="seconds after which a peer is stopped")
+    parser.add_argument("--brief", type=float, default=BRIEF_SECONDS, help="works under these seconds are repeated")
     options = parser.parse_args()
-    output = options.models / "benchmark-output"
-
-    def kl_from(*command: object) -> str:
-        printed = subprocess.run([str(word) for word in command], capture_output=True, check=True, text=True).stdout
-        return f"{json.loads(printed.splitlines()[-1])['kl']:.4f}"
-
-    def row(label: str, command: Sequence[object], kl: Callable[[], str]) -> None:
-        runs = []
-        for _ in range(options.warm_ups + options.runs):
-            fresh(output)
-            runs.append(measure(command))
-        runs = runs[options.warm_ups :]
-        seconds = sorted(run.seconds for run in runs)
-        memory = f"{max(r.largest_process for r in runs) / GIB:.2f} | {max(r.whole_job for r in runs) / GIB:.2f}"
-        timing = f"{statistics.median(seconds):.1f} ({seconds[0]:.1f} to {seconds[-1]:.1f})"
-        print(f"| {label} | {timing} | {memory} | {kl()} |", flush=True)
-
     gflops = best_gflops()
-    print(f"{machine.processor()}, {machine.cores()} cores, {gflops:.0f} GFLOP/s\n")
-    print("| work | seconds | largest process, GiB | whole job, GiB | KL |\n|---|---|---|---|---|")
-    for work in options.works:
-        size, method = work.split("-")
-        model = options.models / size
-
-        def judged(model: Path = model) -> str:
-            graphs = (model / "model.onnx", output / "model.onnx")
-            return kl_from(sys.executable, options.judge, *graphs, options.evaluation) if options.judge else ""
-
-        ours = [*SHARDQUANT, "quantize", model, output, "--method", method, "--calibration", options.calibration]
-        row(f"{size}, shardquant {method}", ours + LIKE_FOR_LIKE, judged)
-        if method == "rtn":
-            row(
-                f"{size}, onnxruntime default",
-                [sys.executable, PEERS / "onnxruntime_default.py", model, output],
-                judged,
-            )
+    print(f"{machine.processor()}, {machine.cores()} cores, {gflops:.0f} GFLOP/s")
+    for table in options.tables:
+        if table == "interfaces":
+            interfaces.run(options.models / "small", options.data / "small-calibration.parquet", options.only)
             continue
-        print(f"| {size}, arithmetic floor | {FLOOR_TFLOP[size] * 1000 / gflops:.1f} | | | |")
-        if size == "small" and options.llm_compressor_python:
-            peer = [options.llm_compressor_python, PEERS / "llm_compressor.py"]
-            command = [*peer, "quantize", SMALL_CHECKPOINT, options.calibration, output]
-            scoring = partial(kl_from, *peer, "kl", SMALL_CHECKPOINT, options.evaluation, output)
-            row("small, llm-compressor", command, scoring)
-    fresh(output)
+        order = [*(work.label for work in TABLES[table]), FLOOR]
+        for work in TABLES[table]:
+            if re.search(options.only, work.label):
+                record(table, work.label, run(work, options), order)
+                if work.label == "gptq" and table in FLOOR_TFLOP:
+                    record(table, FLOOR, {"Seconds": f"{FLOOR_TFLOP[table] * 1000 / gflops:.1f}"}, order)
+        if table == "small":
+            plot({work.label for work in TABLES[table] if work.peer})
 
 
 if __name__ == "__main__":

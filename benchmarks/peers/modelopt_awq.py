@@ -32,7 +32,7 @@ def main(source: str, tokens: str, output: str) -> None:
         awqlite_fuse_nodes=False,
     )
     Path(output).mkdir()
-    onnx.save(model, Path(output, "model.onnx"), save_as_external_data=True)
+    onnx.save(model, Path(output, "model.onnx"), save_as_external_data=True, location="model.onnx.data")
 
 
 if __name__ == "__main__":

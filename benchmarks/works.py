@@ -1,0 +1,61 @@
+"""What `benchmarks.standard` runs: for each table, its rows."""
+
+from dataclasses import dataclass
+
+SEQUENTIAL, DEFAULTS = "--schedule sequential", "--head-bits 8 --accuracy-level 4"
+FIXED_RULE = " ".join(f"--override model.layers.{layer}.*:bits=8" for layer in (0, 1, 2, 3, 26, 27, 28, 29))
+
+
+@dataclass(frozen=True)
+class Work:
+    """Shardquant with `flags` after the like-for-like ones, or else the script `peer` with them."""
+
+    label: str
+    model: str = "small"
+    flags: str = ""
+    peer: str | None = None
+
+
+def _methods(model: str) -> list[Work]:
+    return [
+        Work("gptq, sequential", model, SEQUENTIAL),
+        *(Work(method, model, f"--method {method}") for method in ("gptq", "awq", "kquant", "hqq", "rtn")),
+    ]
+
+
+def _onnxruntime(model: str) -> list[Work]:
+    labels = {"kquant": "k_quant", "hqq": "HQQ, float zero points", "rtn": "default"}
+    return [
+        Work("hqq, float zero points", model, "--method hqq --zero-points float"),
+        *(Work(f"onnxruntime {label}", model, method, "onnxruntime_default") for method, label in labels.items()),
+    ]
+
+
+TABLES = {
+    "small": [
+        *_methods("small"),
+        *_onnxruntime("small"),
+        Work("llm-compressor GPTQ", peer="llm_compressor"),
+        Work("ModelOpt AWQ", peer="modelopt_awq"),
+    ],
+    "large": [*_methods("large"), *_onnxruntime("large")],
+    "gpt2": _methods("gpt2"),
+    "variants": [
+        Work("gptq, 8-bit head, accuracy level 4", flags=DEFAULTS),
+        Work("gptq, 4-bit head", flags="--head-bits 4"),
+        Work("gptq, block 128", flags="--block-size 128"),
+        Work("gptq, symmetric", flags="--symmetric"),
+        Work("gptq, 8 bits", flags="--bits 8"),
+        Work("gptq, budget of 5 bits", flags="--budget-bits 5"),
+        Work("gptq, 8 bits in the first and last 4 layers", flags=FIXED_RULE),
+        Work("gptq, 2 bits", flags="--bits 2"),
+        Work("gptq, 2 bits, sequential", flags=f"--bits 2 {SEQUENTIAL}"),
+        Work("rtn, block 128", flags="--method rtn --block-size 128"),
+        Work("rtn, symmetric", flags="--method rtn --symmetric"),
+        Work("rtn, 2 bits", flags="--method rtn --bits 2"),
+    ],
+    "samples": [
+        Work(f"{rows} rows of {length}", flags=f"--samples {rows} --seq-len {length}")
+        for rows, length in [(4, 512), (8, 512), (32, 512), (64, 512), (128, 512), (128, 128)]
+    ],
+}
