@@ -28,6 +28,7 @@ CHECKPOINTS = {
 }
 STATIC = ("onnxruntime:minmax:strided", "onnxruntime:percentile:strided", "neural-compressor:minmax")
 TRANSFORMER = (
+    "onnxruntime:percentile:strided:products:weighted:no-attention",
     "onnxruntime:minmax:strided:products",
     "onnxruntime:percentile:strided:products:weighted",
     "neural-compressor:smooth=0.5:products",

@@ -2,8 +2,8 @@
 
 SETTING is onnxruntime or neural-compressor, and then words, all joined by colons:
 minmax, percentile, dynamic or smooth=ALPHA; strided, to calibrate one sample at a time; products, to quantize only
-MatMul, Gemm and Conv; weighted, to leave their outputs and attention's own products in float; per-tensor.
-A language model's head stays float.
+MatMul, Gemm and Conv; weighted, to leave the outputs of MatMul and Gemm in float; no-attention, to leave the products
+of two activations in float; per-tensor. A language model's head stays float.
 """
 
 import json
@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from onnxruntime import quantization
 
 PRODUCTS = ["MatMul", "Gemm", "Conv"]
-WEIGHTED = {"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"], "MatMulConstBOnly": True}
+WEIGHTED = {"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]}
 
 
 def feeds_of(graph: Path, data: Path) -> Iterator[dict[str, np.ndarray]]:
@@ -70,6 +70,10 @@ def with_onnxruntime(words: dict[str, str], graph: Path, reader: Reader, kept: l
         if not kept:  # the advised preparation cannot infer the shapes of a language model's fused operators
             quantization.quant_pre_process(graph, prepared := Path(scratch, "model.onnx"), skip_symbolic_shape=True)
             graph = prepared
+        if "no-attention" in words:
+            found = onnx.load(graph, load_external_data=False).graph
+            constants = {tensor.name for tensor in found.initializer}
+            kept += [node.name for node in found.node if node.op_type == "MatMul" and node.input[1] not in constants]
         if "dynamic" in words:
             quantization.quantize_dynamic(graph, output, ["MatMul", "Gemm"], **common)
             return
@@ -92,8 +96,8 @@ def with_neural_compressor(words: dict[str, str], graph: Path, reader: Reader, k
 
     data_reader.CalibrationDataReader.register(Reader)
     kind = config.StaticQuantConfig
-    if "smooth" in words:  # its folding fails on GELU
-        kind = partial(config.SmoothQuantConfig, float(words["smooth"]), False, calib_iter=len(reader))
+    if "smooth" in words:  # its folding fails on GELU, and its smoothing on a 1-D Conv
+        kind = partial(config.SmoothQuantConfig, float(words["smooth"]), False, PRODUCTS[:2], len(reader))
     settings = kind(
         calibration_data_reader=reader,
         calibrate_method=CalibrationMethod["Percentile" if "percentile" in words else "MinMax"],
