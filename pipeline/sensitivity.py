@@ -16,7 +16,7 @@ from shards.runtime import Runner
 from shards.spec import Shard, Weight, result_key
 from shards.tensors import Reader
 
-TOKENS = 256
+TOKENS = 512
 MEASURED_BITS = 4  # other widths cost in proportion to their weights' errors
 
 
