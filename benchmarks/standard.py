@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks import interfaces
 from benchmarks.measure import GIB, LIKE_FOR_LIKE, SHARDQUANT, FailedError, Measurement, fresh, measure
 from benchmarks.record import Row, plot, record
-from benchmarks.works import TABLES, Work
+from benchmarks.works import TABLES, UNTIMED, Work
 from pipeline import machine
 from shards.sessions import matrix_product
 
@@ -35,7 +35,7 @@ def best_gflops() -> float:
     return 2 * 2048**3 / seconds / 1e9
 
 
-def run(work: Work, options: argparse.Namespace) -> Row:
+def run(work: Work, options: argparse.Namespace, brief: float) -> Row:
     model, output = options.models / work.model, options.models / "benchmark-output"
     calibration, *texts = (options.data / f"{work.model}-{name}.parquet" for name in ("calibration", "test", "other"))
     script = [dict(options.python).get(work.peer, sys.executable), PEERS / f"{work.peer}.py"]
@@ -45,7 +45,7 @@ def run(work: Work, options: argparse.Namespace) -> Row:
         "modelopt_awq": [*script, model, calibration, output],
     }.get(work.peer, [*script, model, output])
     runs: list[Measurement] = []
-    while not runs or (len(runs) < 4 and runs[0].seconds < options.brief):
+    while not runs or (len(runs) < 4 and runs[0].seconds < brief):
         fresh(output)
         try:
             runs.append(measure([*command, *work.flags.split()], time_cap=options.patience if work.peer else math.inf))
@@ -93,7 +93,8 @@ def main() -> None:
         order = [*(work.label for work in TABLES[table]), FLOOR]
         for work in TABLES[table]:
             if re.search(options.only, work.label):
-                record(table, work.label, run(work, options), order)
+                row = run(work, options, 0 if table in UNTIMED else options.brief)
+                record(table, work.label, {k: v for k, v in row.items() if "KL" in k or table not in UNTIMED}, order)
                 if work.label == "gptq" and table in FLOOR_TFLOP:
                     record(table, FLOOR, {"Seconds": f"{FLOOR_TFLOP[table] * 1000 / gflops:.1f}"}, order)
         if table == "small":

@@ -59,3 +59,4 @@ TABLES = {
         for rows, length in [(4, 512), (8, 512), (32, 512), (64, 512), (128, 512), (128, 128)]
     ],
 }
+UNTIMED = ("gpt2", "samples")  # they show quality alone
