@@ -50,7 +50,7 @@ class Checkpoints:
         self._fingerprint, self.glimpses = source.fingerprint(), source.glimpses
         solving = settings_of(job, SOLVE_SETTINGS) | rare_settings_of(job, RARE_SOLVE_SETTINGS)
         if job.mixed:  # the candidates are the same for every budget and schedule
-            solving |= {"widths": job.widths, "schedule": "parallel"}
+            solving |= {"widths": job.widths, "schedule": "parallel", "bits": None}
         if samples.held:
             solving["tuning"] = len(samples.held)
         recipe = CUTS - 1 + METHODS[job.method].recipe

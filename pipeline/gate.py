@@ -13,29 +13,27 @@ import onnxruntime
 
 from algorithms.divergence import Divergence
 from algorithms.fidelity import Fidelity, compare_outputs
-from pipeline import costs, machine, output_gate, units
+from pipeline import costs, machine, output_gate
 from pipeline.plan import Plan, decoder_of, signature_of
 from pipeline.prompts import Prompts
-from pipeline.report import File, Generation, ShardCheck, Validation
+from pipeline.report import File, Generation, Validation
 from pipeline.samples import Rows, Samples, count_tokens
 from pipeline.settings import Job
+from pipeline.shard_checks import check_shards
 from pipeline.shard_task import Pass, ShardTask
 from pipeline.source import Source
 from pipeline.stage import Crew
 from pipeline.storage import Folder
 from pipeline.store import Lane, Solutions
-from pipeline.tasks import CompareTask, Head, OutputsTask, ProbeTask, WholeModelTask
+from pipeline.tasks import CompareTask, Head, OutputsTask, WholeModelTask
 from pipeline.wave import Route
 from shards import graph, views
 from shards.decoder import Decoder
 from shards.extraction import Extractor
-from shards.probing import Probe
 from shards.signature import Signature
-from shards.spec import result_key
 
 # One model on one text should agree with itself. Rounding activations to int8 gives about a hundredth of this.
 DECODE_KL_LIMIT = 0.1
-PREDICTION_TOLERANCE, FLOAT_NOISE = 0.1, 1e-7
 LARGEST_FLOAT_SAMPLED = 2**30  # a larger float model is not loaded just to show its continuations
 WHOLE_MODEL_SAMPLES = 4
 STEPPED = "cached steps against a full pass"
@@ -78,14 +76,14 @@ class Stitched:
 def validate(
     job: Job, samples: Samples, reference: Route, stitched: Stitched, solutions: Solutions, crew: Crew
 ) -> Validation:
-    checks = _check_shards(stitched, solutions, crew)
+    checks = check_shards(stitched.plan, stitched.view, stitched.data_folder, solutions, crew)
     total = compare_with(reference, stitched, crew, "Validating")
     failure = None
     if damaged := next((check for check in checks if not check.passed), None):
-        failure = (
-            f"shard {damaged.shard} is damaged: its error is {damaged.measured or math.nan:.3g}, and its solve "
-            f"predicted {damaged.predicted:.3g}. Run `shardquant clean`, and then the job again"
-        )
+        found = "its values are not those that were solved"
+        if damaged.measured is not None:
+            found = f"its error is {damaged.measured:.3g}, and its solve predicted {damaged.predicted:.3g}"
+        failure = f"shard {damaged.shard} is damaged: {found}. Run `shardquant clean`, and then the job again"
     judge = _judge_outputs if isinstance(total, Fidelity) else _judge_predictions
     return judge(job, samples, total, stitched, crew, failure).model_copy(update={"shard_checks": checks})
 
@@ -204,33 +202,6 @@ def compare_with(reference: Route, stitched: Stitched, crew: Crew, title: str) -
         return lane.is_complete(task.span.start) and reference.lane.is_complete(head.span.start)
 
     return crew.run(title, tasks, discard_input, has_input)[-1]
-
-
-def _check_shards(stitched: Stitched, solutions: Solutions, crew: Crew) -> list[ShardCheck]:
-    """Every weight's error in the stitched graph must be what its solve predicted, whatever its width."""
-    extractor, plan, tasks, predictions = Extractor(stitched.view), stitched.plan, [], {}
-    for index, part in enumerate(part for part in plan.parts if part.shard.weights):
-        solution = solutions.get(part.span)
-        # QMoE shows no single product, and a shard stored by release 0.1 has no prediction.
-        weights = [w for w in part.shard.weights if not w.experts and w.label in solution.findings.predicted]
-        probes = [
-            Probe(w, extractor.extract(w.ends[:1], w.ends[1:]), solution.tensors[result_key("witness", w.label)])
-            for w in weights
-        ]
-        if probes:
-            cost = costs.probe_cost(part.shard)
-            cost = replace(cost, memory=min(cost.memory, plan.worker_bytes))
-            tasks.append(ProbeTask(f"shard {index}", cost, probes, stitched.data_folder, solutions))
-            predictions[index] = np.array([solution.findings.predicted[w.label] for w in weights])
-    return [
-        ShardCheck(
-            shard=index,
-            predicted=predicted.mean(),
-            measured=finite(float(np.mean(measured))),
-            passed=np.allclose(measured, predicted, rtol=PREDICTION_TOLERANCE, atol=FLOAT_NOISE),
-        )
-        for (index, predicted), measured in zip(predictions.items(), crew.run("Checking", tasks), strict=True)
-    ]
 
 
 def _room(crew: Crew) -> int:

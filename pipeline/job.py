@@ -1,55 +1,36 @@
-"""One job from start to end: check, plan, solve, stitch, validate, deliver."""
+"""One job from start to end: check the inputs, find workers, build until it succeeds, and deliver."""
 
-import math
 import random
 import time
-from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
-import onnx_ir as ir
-
-from pipeline import estimate, gate, reporting, tuning, units
+from pipeline import estimate, tuning, units
 from pipeline.adapting import adapted
-from pipeline.checkpoints import (
-    Checkpoints,
-)
+from pipeline.building import Builder
+from pipeline.checkpoints import Checkpoints
 from pipeline.costs import PROCESS_BYTES, Workload
 from pipeline.delivery import Output, described
 from pipeline.errors import GateError, JobError
 from pipeline.export import exported
 from pipeline.finding import find_graphs
-from pipeline.mixing import Mixer, Widths
 from pipeline.naming import Naming
-from pipeline.operator_sensitivity import operators_by_harm
 from pipeline.plan import Plan, Planner
 from pipeline.progress import Progress
-from pipeline.report import File, Report, Tuning, Validation
+from pipeline.report import Report
 from pipeline.samples import Samples, are_tensors, choose_samples, count_tokens
 from pipeline.scheduler import OutOfMemoryError
-from pipeline.sensitivity import losses_of
-from pipeline.sequential import Corrector
 from pipeline.settings import Job
 from pipeline.shard_task import ShardTask
 from pipeline.source import GRAPH_FILE, Source, open_source
 from pipeline.stage import Crew, OvertakenError, Timeline
-from pipeline.stitch import stitch
-from pipeline.storage import Folder, open_folder
-from pipeline.store import Solution, WorkStore
+from pipeline.storage import open_folder
+from pipeline.store import WorkStore
 from pipeline.venue import check_lasting, open_venue
-from pipeline.version import __version__
-from pipeline.wave import solve_shards
-from pipeline.weighing import Scales
-from shards import halving
 from shards.errors import DamagedError, InputError, RefusedError
-from shards.measures import Measured
-from shards.spec import Findings
-from shards.stitching import Origins
-from shards.tensors import Reader
 
 FRUITLESS_RESTARTS_ALLOWED = 5
-OVERFLOW = 1.01 * halving.FP16_MAX  # a masked score is the lowest fp16 value, give or take
 PRESENCE_FILE = "present"
 
 
@@ -94,7 +75,6 @@ class _Run:
         self.naming = Naming(self.job, self.source, self.planner.is_half)
         self.stored = Checkpoints(self.store, self.job, self.source, self.samples, self.naming.companions())
         self.tuner = tuning.Tuner(self.job, self.source.whole)
-        self.solved: dict[range, Solution] = {}
 
     def to_the_end(self) -> Report:
         if report := self.output.finished(self.stored.job_key):
@@ -171,113 +151,19 @@ class _Run:
                 self.progress.say(f"A checkpoint is gone or damaged ({error}); going on from what is stored")
                 time.sleep(random.uniform(0, fruitless))
             self.stored.turn_to(None)
-            plan = self._plan(limit)
+            plan = Planner(self.job, self.source).plan(self._load, limit, self.stored.solutions.spans())
 
     def _attempt(self, plan: Plan, crew: Crew, limit: int) -> Report:
-        job, mix = self.job, None
-        self._solve(plan, crew)
-        if mixer := self.planner.mixer:
-            widths = self._choose(mixer, plan, crew, limit)
-            if job.schedule == "sequential":
-                self.stored.turn_to(widths)
-            plan, mix = self._plan(limit, widths), mixer.mix(widths)
-            self._solve(plan, crew)
-        tuned = self._tune(crew, limit) if job.tuned else None
-        if self.planner.scheme:
-            plan = self._plan(limit, measured=self._measured(tuned.returned if tuned else ()))
-        stitched, kept = self._stitch(plan, self.stored.staging, crew)
-        validation = None
-        if mix and job.target_kl:
-            total = gate.compare_with(self.stored.tuning, stitched, crew, "Tuning")
-            mix.tuning_kl = total.mean_kl if math.isfinite(total.mean_kl) else None
-            if not total.mean_kl <= job.target_kl:
-                failure = (
-                    f"no mix of widths meets --target-kl {job.target_kl:g}: the widest gives {total.mean_kl:.4g} on "
-                    "the tuning rows. Raise it, or try --head-bits float and --accuracy-level 0"
-                )
-                validation = gate.figures(total, self.samples.tuning, "tuning rows", job.target_kl, failure)
-        if tuned and (unmet := tuning.failure_of(tuned)):
-            validation = gate.failed_tuning(job, self.samples.tried_on(job), self.stored.tuning, stitched, crew, unmet)
-        if job.validate and validation is None:
-            validation = gate.validate(job, self.samples, self.stored.reference, stitched, self.stored.solutions, crew)
+        parts = self.job, self.source, self.planner, self.samples, self.naming, self.stored, self.tuner
+        report = Builder(*parts, self._load, limit, crew).build(plan, self.solved_before, self.started)
         self.stored.check_source()
-        companions = self.naming.companions(stitched.files)
-        report = self._report(plan, dict(stitched.files), companions, validation)
-        report.kept_in_fp32, report.mix, report.timeline = kept, mix, crew.timeline.shifts
-        report.accuracy_tuning = tuned
-        if not self.planner.halves:
-            report.fp16_overflows = {name: peak for name, peak in self._peaks().items() if peak and peak > OVERFLOW}
-        if validation and validation.failure:
+        if report.validation and (failure := report.validation.failure):
             where = self.output.record_failure(report)
-            raise GateError(f"Validation failed: {validation.failure}. No model was written; see {where}.", report)
+            raise GateError(f"Validation failed: {failure}. No model was written; see {where}.", report)
+        companions = self.naming.companions(report.files)
+        report.files |= {name: described(content) for name, content in companions.items()}
         self.output.deliver(self.stored.staging, companions, report)
         return report
-
-    def _plan(self, limit: int, widths: Widths | None = None, measured: Measured | None = None) -> Plan:
-        return Planner(self.job, self.source, widths).plan(self._load, limit, self.stored.solutions.spans(), measured)
-
-    def _measured(self, floats: Collection[str] = ()) -> Measured:
-        """What the rewrite of activations needs, with the nodes or weights named in `floats` left in float."""
-        tensors = {key: tensor for solution in self.solved.values() for key, tensor in solution.tensors.items()}
-        return Measured(self._findings(), tensors, self._origins(), floats)
-
-    def _findings(self) -> Findings:
-        findings = Findings()
-        for solution in self.solved.values():
-            findings.update(solution.findings)
-        return findings
-
-    def _origins(self) -> Origins:
-        return Origins(Reader(self.source.folder), Reader(self.stored.solutions))
-
-    def _solve(self, plan: Plan, crew: Crew) -> None:
-        stored = self.stored
-        if plan.parts[0].steps:
-            Corrector(plan, self.source, stored.solutions, stored.calibration, stored.staging / "steps", crew).solve()
-        solve_shards(plan, self.source, stored.solutions, stored.calibration, [stored.reference, stored.tuning], crew)
-        stored.calibration.lane.folder.remove_all()
-        self.solved = {part.span: stored.solutions.get(part.span) for part in plan.parts if part.shard.has_results}
-
-    def _choose(self, mixer: Mixer, plan: Plan, crew: Crew, limit: int) -> Widths:
-        stored, rows = self.stored, self.samples.tuning or self.samples.calibration
-        losses = losses_of(plan, rows, self.source.folder, stored.solutions, stored.staging / "weighing", crew)
-
-        def trial(widths: Widths) -> float:
-            candidate = Planner(replace(self.job, schedule="parallel"), self.source, widths)
-            stitched, _ = self._stitch(
-                candidate.plan(self._load, limit, set(self.solved)), stored.staging / "trial", crew
-            )
-            kl = gate.compare_with(stored.tuning, stitched, crew, "Tuning").mean_kl
-            stitched.folder.remove_all()
-            self.progress.say(f"Trial: {mixer.mix(widths).mean_bits:.2f} bits give a KL of {kl:.4g}")
-            return kl
-
-        return mixer.choose(losses, trial)
-
-    def _tune(self, crew: Crew, limit: int) -> Tuning:
-        stored = self.stored
-
-        def plan_with(floats: Collection[str]) -> Plan:
-            return self._plan(limit, measured=self._measured(floats))
-
-        def harms() -> dict[str, float]:
-            scales = Scales(plan_with(()), self.source.folder, stored.solutions, stored.staging / "weighing", crew)
-            return operators_by_harm(scales, self.samples.calibration, self._findings().ranges)
-
-        def build(floats: Collection[str]) -> gate.Stitched:
-            return self._stitch(plan_with(floats), stored.staging / "trial", crew)[0]
-
-        return self.tuner.tune(build, harms, stored.tuning, crew)
-
-    def _stitch(self, plan: Plan, folder: Folder, crew: Crew) -> tuple[gate.Stitched, list[str]]:
-        """Also returns the values that had to stay fp32."""
-        narrowed, kept = halving.halve(plan.quantized[0], self._peaks()) if self.planner.halves else (set(), [])
-        files = stitch(plan, self._origins(), self.solved.values(), narrowed, self.naming, folder, crew)
-        is_bf16 = self.planner.float_type == ir.DataType.BFLOAT16
-        return gate.Stitched(self.job, plan, self.source, folder, files, self.naming.graphs, is_bf16), kept
-
-    def _peaks(self) -> dict[str, float | None]:
-        return {name: peak for solution in self.solved.values() for name, peak in solution.findings.peaks.items()}
 
     @cached_property
     def _load(self) -> Workload:
@@ -295,28 +181,3 @@ class _Run:
             self.progress.say(
                 f"Calibration: {f'{rows} samples' if are_tensors(self.samples.calibration) else amount}{shortfall}"
             )
-
-    def _report(
-        self,
-        plan: Plan,
-        files: dict[str, File],
-        companions: dict[str, bytes],
-        validation: Validation | None,
-    ) -> Report:
-        failed = validation is not None and not validation.passed
-        return Report(
-            shardquant=__version__,
-            job_key=self.stored.job_key,
-            status="failed" if failed else "passed" if validation else "unvalidated",
-            settings=reporting.settings_of(self.job),
-            source_bytes=self.source.size,
-            output_bytes=sum(file.bytes for file in files.values()),
-            seconds=round(time.monotonic() - self.started, 3),
-            calibration=reporting.tokens_of(self.samples.calibration),
-            tuning=reporting.tokens_of(self.samples.tuning),
-            validation=validation,
-            shards=reporting.shard_results(plan, self.solved, self.solved_before),
-            float_weights=plan.float_weights,
-            activations=reporting.activations_of(self.job, plan, self._findings()),
-            files={} if failed else files | {name: described(content) for name, content in companions.items()},
-        )

@@ -13,17 +13,16 @@ from pipeline.store import IDS, Row, Solutions
 from pipeline.weighing import Scales, WeighingTask
 from shards.decoder import token_ids
 from shards.runtime import Runner
-from shards.spec import Shard, Weight, result_key
+from shards.spec import TYPICAL_BITS, Shard, Weight, result_key
 from shards.tensors import Reader
 
 TOKENS = 512
-MEASURED_BITS = 4  # other widths cost in proportion to their weights' errors
 
 
 def losses_of(
     plan: Plan, rows: Sequence[np.ndarray], weights: Folder, solutions: Solutions, scratch: Folder, crew: Crew
 ) -> dict[str, dict[int, float]]:
-    """The KL that each group adds, at each of its widths."""
+    """The KL that each group adds: measured at one width, and in proportion to its error at the others."""
     solved = {part.span: solutions.get(part.span) for part in plan.parts if part.shard.has_results}
     if (kls := solutions.recall("sensitivity")) is None:
         kls = Scales(plan, weights, solutions, scratch, crew).weigh(SensitivityTask, _groups, first_tokens(rows, plan))
@@ -33,7 +32,7 @@ def losses_of(
         for group, members in _groups(part.shard).items():
             predicted = solved[part.span].findings.predicted
             errors = {bits: sum(predicted[w.at(bits).label] for w in members) for bits in members[0].widths}
-            losses[group] = {bits: kls[group] * error / (errors[MEASURED_BITS] or 1) for bits, error in errors.items()}
+            losses[group] = {bits: kls[group] * error / (errors[TYPICAL_BITS] or 1) for bits, error in errors.items()}
     return losses
 
 
@@ -56,7 +55,7 @@ def _groups(shard: Shard) -> dict[str, list[Weight]]:
 
 class SensitivityTask(WeighingTask):
     def changed(self, change: list[Weight], rows: list[Row], reader: Reader, context: Context) -> list[Row]:
-        substitutes = {weight: self._restored(weight.at(MEASURED_BITS)) for weight in change}
+        substitutes = {weight: self._restored(weight.typical) for weight in change}
         runner = Runner(self.shard.program, self.decoder, reader, context.device, False, substitutes)
         return self.through(runner, rows, context)
 

@@ -14,11 +14,10 @@ from pipeline.fleet import Cost
 from pipeline.naming import DATA_FILE
 from pipeline.report import File
 from pipeline.storage import Folder
-from pipeline.store import IDS, NUMBERS, Lane, Solutions
+from pipeline.store import IDS, NUMBERS, Lane
 from shards import comparing, stitching
 from shards.decoder import Decoder
 from shards.errors import RefusedError
-from shards.probing import Probe
 from shards.runtime import Runner
 from shards.signature import Signature
 from shards.spec import Program
@@ -69,21 +68,6 @@ class CompareTask:
                     else:
                         total += comparing.compare_heads(ids[0], runners, carried, decoder.output, context.cpu.threads)
         return fidelity if isinstance(decoder, Signature) else total
-
-
-@dataclass(frozen=True)
-class ProbeTask:
-    """Measure the error of each of a stitched shard's weights."""
-
-    label: str
-    cost: Cost
-    probes: Sequence[Probe]
-    stitched: Folder
-    solutions: Solutions
-    in_wave: bool = False
-
-    def run(self, context: Context) -> list[float]:
-        return [probe.error(Reader(self.stitched), Reader(self.solutions), context.cpu) for probe in self.probes]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Load a graph without its weights, and walk it."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
@@ -73,6 +74,12 @@ def without_weights(content: bytes, file_name: str) -> bytes:
 
 def name_of(value: ir.Value) -> str:
     return value.name or ""
+
+
+def node_names(node: ir.Node) -> list[str]:
+    """Its own name and, from torch's exporter, that of the innermost module which it came from."""
+    scopes = re.findall(r"'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
+    return [name for name in (node.name, *scopes[-2:-1]) if name]
 
 
 def stored(value: ir.Value) -> Stored:

@@ -10,7 +10,7 @@ from algorithms.grid import Grid
 from shards import layout
 from shards.coverage import names_of
 from shards.errors import InputError
-from shards.graph import OTHER_NAMES, ancestry, name_of, stored
+from shards.graph import OTHER_NAMES, ancestry, name_of, node_names, stored
 from shards.interface import main_output
 from shards.overrides import Override
 from shards.scheme import Scheme
@@ -89,10 +89,13 @@ def take_inventory(view: ir.Graph, originals: Sequence[ir.Graph], precision: Pre
         names = [name for graph in originals for node in graph.all_nodes() for name in names_of(node)]
         inventory.matched |= {entry for entry in precision.overrides if entry.stays_float and entry.matches(names)}
     if idle := next((entry for entry in precision.overrides if entry not in inventory.matched), None):
-        some = ", ".join(map(repr, list(inventory.weights)[:3]))
+        some = "; ".join(
+            " or ".join(map(repr, [name, *node_names(uses[0].node)[-1:]]))
+            for name, uses in list(inventory.to_rewrite.items())[:3]
+        )
         raise InputError(
             f"--override {idle.pattern!r} matches no weight that can be quantized. A pattern must match the whole name "
-            f"of a weight or of its node, with * for any text. Some weights are {some}; `plan --json` lists them all."
+            f"of a weight, its node or its module, with * for any text. Some names are {some}."
         )
     return inventory
 
@@ -116,7 +119,7 @@ def _admit(inventory: Inventory, matrix: ir.Value, seen: Readings, saved: Readin
     scheme, is_experts = precision.scheme, uses[0].node.op_type == "MoE"
     # One operator holds all of an MoE node's experts, at one width.
     fellows = [v for at, v in enumerate(uses[0].node.inputs) if v and at in EXPERT_MATRICES] if is_experts else [matrix]
-    names = [*map(name_of, fellows), *(use.node.name for use in uses + _uses(saved) if use.node.name)]
+    names = [*map(name_of, fellows), *(name for use in uses + _uses(saved) for name in node_names(use.node))]
     names += matrix.meta.get(OTHER_NAMES, [])
     if scheme:
         names += (name for use in uses + _uses(saved) for name in names_of(use.node))

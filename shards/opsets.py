@@ -1,5 +1,7 @@
 """Change a model's opset, converting its nodes."""
 
+import re
+
 import onnx.version_converter
 import onnx_ir as ir
 
@@ -42,6 +44,8 @@ def _converted(model: ir.Model, opset: int, remedy: str) -> ir.Model:
         converted = onnx.version_converter.convert_version(ir.to_proto(model), opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         cause = " ".join(str(error).rpartition("failed:")[2].split())[:200]
+        if unknown := re.search(r"has no registered schema.*\.([A-Za-z]+)", cause):  # ONNX leaves this one unformatted
+            cause = f"{unknown[1]} is not a standard operator"
         raise InputError(
             f"The model cannot be converted from opset {model.opset_imports['']} to opset {opset} ({cause}). {remedy}"
         ) from None

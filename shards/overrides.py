@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from shards.errors import InputError
 
-EXAMPLES = "'*down_proj*:bits=8', '*layers.0.*:bits=8,block-size=16' or '*lm_head*:float'"
+EXAMPLES = "'*down_proj*:bits=8', '*layers.0[./]*:bits=8,block-size=16' or '*lm_head*:float'"
 
 
 @dataclass(frozen=True)

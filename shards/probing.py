@@ -1,14 +1,17 @@
-"""Measure stitched weights' errors, by running probes through their own nodes."""
+"""Check stitched weights against their solves: by probes through their own nodes, or by their bytes."""
 
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 
 from algorithms.device import Device
 from algorithms.sampling import PROBES, probes, relative_error, sampled_columns
+from algorithms.tiles import tiles
 from shards.decoder import Decoder
 from shards.runtime import Runner
 from shards.spec import Program, Weight
+from shards.stitching import CHUNK
 from shards.tensors import Reader, Stored
 
 NO_FEEDS = Decoder((), "", None, None)
@@ -29,3 +32,14 @@ class Probe:
         with np.errstate(invalid="ignore", over="ignore"):
             answer = output[:-1, columns] - output[-1, columns] if weight.multiplied else inputs @ output.T
             return relative_error(answer, solutions.raw(self.witness).view(np.float32).reshape(PROBES, -1))
+
+
+def is_copy(stitched: Stored, solved: Stored, stitched_files: Reader, solutions: Reader) -> bool:
+    if solved.nbytes == 2 * stitched.nbytes:  # a vector of a model that became fp16
+        return np.array_equal(
+            stitched_files.raw(stitched), solutions.raw(solved).view(np.float32).astype(np.float16).view(np.uint8)
+        )
+    digest = xxhash.xxh3_64()
+    for part in tiles(stitched.nbytes, CHUNK):
+        digest.update(stitched_files.raw(stitched, part.start, part.stop).data)
+    return digest.hexdigest() == solved.digest

@@ -38,7 +38,7 @@ class SiteSolver:
     def __init__(
         self, site: Site, gram: Gram, matrices: Matrices, method: str, device: Device, **options: bool
     ) -> None:
-        algorithm, grid = methods.load(method), site.weights[0].grid
+        algorithm, grid = methods.load(method), site.weights[0].typical.grid
         self.gains = np.ones(site.k, np.float32)
         if site.is_table:
             gram.add_to_diagonal(LOOKUP_SHARE * gram.energy.mean())
@@ -107,7 +107,7 @@ def guarded(
     """
     if not len(X):
         return solved
-    errors, excess = {}, dict.fromkeys((each.grid.bits for each in site.variants), 0.0)
+    errors = {}
     for each in site.variants:
         columns = sampled_columns(each.n)
         W = matrices[each.name][:, columns]
@@ -115,8 +115,9 @@ def guarded(
         expected = X @ W + drifts.get(each.name, 0)
         ours, plain = (relative_error(X @ Q, expected) for Q in (tried, rtn.quantize(W, each.grid).values(site.k)))
         errors[each.label] = ours, plain
-        excess[each.grid.bits] += ours - plain
-    is_better = all(difference <= 0 for difference in excess.values())
+    # All widths share the site's gains, so one decides for all.
+    ours, plain = np.sum([errors[weight.typical.label] for weight in site.weights], axis=0)
+    is_better = ours <= plain
     for label, (ours, plain) in errors.items():
         findings.errors[label], findings.rounding_errors[label] = ours if is_better else plain, plain
     if is_better:

@@ -9,6 +9,7 @@ from shards.scheme import Scheme
 from shards.tensors import Stored
 
 Form = Literal["nbits", "qdq"]
+TYPICAL_BITS = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Weight:
     @property
     def variants(self) -> list["Weight"]:
         return [*map(self.at, self.widths)] or [self]
+
+    @property
+    def typical(self) -> "Weight":
+        """The candidate by which choices are made for all of them, whichever is used in the end."""
+        return self.at(TYPICAL_BITS) if self.widths else self
 
     def at(self, bits: int) -> "Weight":
         return replace(self, grid=replace(self.grid, bits=bits))

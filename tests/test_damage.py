@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from pipeline import GateError, job
+from pipeline import GateError, building, job
 from tests import graphs
 from tests.helpers import SHORT, run
 
@@ -42,7 +42,7 @@ def a_nan(own, other):
 @pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("damage", [scales_doubled, nibbles_swapped, zero_points_off_by_one, layers_exchanged, a_nan])
 def test_a_damaged_layer_fails_at_any_width_and_any_limit(model, out, monkeypatch, damage, bits):
-    stitch = job.stitch
+    stitch = building.stitch
 
     def damaging(*arguments):
         files, path = stitch(*arguments), arguments[-2].path / "model.onnx"
@@ -58,7 +58,7 @@ def test_a_damaged_layer_fails_at_any_width_and_any_limit(model, out, monkeypatc
         onnx.save(proto, path)
         return files
 
-    monkeypatch.setattr(job, "stitch", damaging)
+    monkeypatch.setattr(building, "stitch", damaging)
     with pytest.raises(GateError, match="shard 2 is damaged"):
         run(model, out, method="rtn", bits=bits, max_kl=100)
     assert not (out / "model.onnx").exists()
@@ -73,3 +73,19 @@ def test_a_faithful_but_poor_model_passes_only_with_a_higher_limit(tmp_path, out
         patch.delattr(job, "open_venue")
         run(model, out, method="rtn", bits=2)
     assert run(model, out, method="rtn", bits=2, max_kl=50).status == "passed"
+
+
+def test_a_damaged_folded_norm_fails(model, data, out, monkeypatch):
+    stitch = building.stitch
+
+    def damaging(*arguments):
+        files, path = stitch(*arguments), arguments[-2].path / "model.onnx"
+        proto = onnx.load(path, load_external_data=False)
+        norm = next(tensor for tensor in proto.graph.initializer if tensor.name.endswith(".equalized"))
+        norm.raw_data = (onnx.numpy_helper.to_array(norm) * 2).tobytes()
+        path.write_bytes(proto.SerializeToString())
+        return files
+
+    monkeypatch.setattr(building, "stitch", damaging)
+    with pytest.raises(GateError, match="shard 0 is damaged"):
+        run(model, out, data, max_kl=100, **SHORT)

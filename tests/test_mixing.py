@@ -165,3 +165,17 @@ def test_a_fused_projection_is_split_so_that_its_parts_can_differ(model, data, o
     assert np.array_equal(initializer(out, f"{fused}.k"), initializer(model, fused)[:, 64:96])
     assert mean_kl(model, out, UNSEEN) < 1e-3
     assert report.validation.passed
+
+
+def test_a_mix_does_not_depend_on_an_earlier_budget(model, data, tmp_path):
+    for name, budget in [("reused", 2.5), ("reused", 6), ("fresh", 6)]:
+        run(model, tmp_path / name, data, method="awq", budget_bits=budget, validate=False, **SHORT)
+    assert digests(tmp_path / "reused") == digests(tmp_path / "fresh")
+
+
+def test_a_sequential_solve_that_misses_the_target_gives_way_to_the_parallel_one(uneven, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("shards.correcting.CORRECTED_SHARE", np.float32(-300))
+    monkeypatch.setattr(solving, "guarded", lambda site, solved, *evidence: solved)
+    for schedule in ("parallel", "sequential"):
+        assert run(uneven, tmp_path / schedule, data, target_kl=0.01, schedule=schedule, **EXACT).mix.tuning_kl <= 0.01
+    assert digests(tmp_path / "parallel") == digests(tmp_path / "sequential")
