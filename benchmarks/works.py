@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 SEQUENTIAL, DEFAULTS = "--schedule sequential", "--head-bits 8 --accuracy-level 4"
-FIXED_RULE = " ".join(f"--override model.layers.{layer}.*:bits=8" for layer in (0, 1, 2, 3, 26, 27, 28, 29))
+# A quarter of Small's weights, which makes a mean of 5 bits.
+FIXED_RULE = " ".join(f"--override model.layers.{name}*:bits=8" for name in ("[0-3].", "26.mlp.[ud]", "2[7-9]."))
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ TABLES = {
         Work("gptq, symmetric", flags="--symmetric"),
         Work("gptq, 8 bits", flags="--bits 8"),
         Work("gptq, budget of 5 bits", flags="--budget-bits 5"),
-        Work("gptq, 8 bits in the first and last 4 layers", flags=FIXED_RULE),
+        Work("gptq, the same 5 bits with the first and last layers at 8", flags=FIXED_RULE),
         Work("gptq, 2 bits", flags="--bits 2"),
         Work("gptq, 2 bits, sequential", flags=f"--bits 2 {SEQUENTIAL}"),
         Work("rtn, block 128", flags="--method rtn --block-size 128"),
