@@ -50,7 +50,6 @@ TABLES = {
         Work("gptq, budget of 5 bits", flags="--budget-bits 5"),
         Work("gptq, the same 5 bits with the first and last layers at 8", flags=FIXED_RULE),
         Work("gptq, 2 bits", flags="--bits 2"),
-        Work("gptq, 2 bits, sequential", flags=f"--bits 2 {SEQUENTIAL}"),
         Work("rtn, block 128", flags="--method rtn --block-size 128"),
         Work("rtn, symmetric", flags="--method rtn --symmetric"),
         Work("rtn, 2 bits", flags="--method rtn --bits 2"),

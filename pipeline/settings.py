@@ -126,7 +126,7 @@ class Job:
     validation: Data | None = Field(
         None, description="Data to validate on.  [default: the rows after the calibration rows]"
     )
-    max_kl: float = Field(1.0, ge=0, allow_inf_nan=False, description="The mean KL above which validation fails.")
+    max_kl: float = Field(0.8, ge=0, allow_inf_nan=False, description="The mean KL above which validation fails.")
     workers: int | None = Field(None, ge=1, description="At most this many workers.")
     threads: int | None = Field(None, ge=1, description="Threads for each worker.  [default: from its node's cores]")
     worker_memory: ByteSize | None = Field(

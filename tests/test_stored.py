@@ -26,7 +26,7 @@ def test_its_reports_and_job_file_open(stored):
 
 def test_its_finished_job_is_still_finished(stored):
     before = digests(stored / "rtn", "*")
-    assert run(stored / "model", stored / "rtn", **RTN).shardquant == "0.1.0"
+    assert run(stored / "model", stored / "rtn", max_kl=1.0, **RTN).shardquant == "0.1.0"
     assert digests(stored / "rtn", "*") == before
 
 
