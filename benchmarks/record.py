@@ -23,7 +23,9 @@ def record(table: str, label: str, row: Row, order: list[str]) -> None:
     lines += [[name, *(cells.get(column, "") for column in columns)] for name, cells in rows.items()]
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     for page in DOCS.glob("*.md"):
-        page.write_text(re.sub(rf"(?s)(?<=<!-- table {table} -->\n).*?(?=<!-- end -->)", text, page.read_text(), count=1))
+        page.write_text(
+            re.sub(rf"(?s)(?<=<!-- table {table} -->\n).*?(?=<!-- end -->)", text, page.read_text(), count=1)
+        )
 
 
 def plot(peers: set[str]) -> None:
@@ -38,7 +40,11 @@ def plot(peers: set[str]) -> None:
             place, colour = (float(row["Seconds"]), float(row["KL"])), THEIRS if label in peers else OURS
             axes.scatter(*place, color=colour)
             axes.annotate(
-                label, place, (5, -9 if label.startswith("hqq") or label in peers else 3), textcoords="offset points", color=colour
+                label,
+                place,
+                (5, -9 if label.startswith("hqq") or label in peers else 3),
+                textcoords="offset points",
+                color=colour,
             )
         axes.set(xscale="log", xlabel="Seconds, on two cores", ylabel="KL to the float model", ylim=0)
         axes.set_title("SmolLM2-135M at 4 bits: shardquant in blue; lower and further left is better")

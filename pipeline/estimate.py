@@ -75,12 +75,18 @@ def seconds_on(plan: Plan, workers: Sequence[Worker]) -> float:
     return sum(simulate(stage, workers) for stage in stages)
 
 
-def runs_in_process(job: Job, plan: Plan, workers: Sequence[Worker]) -> bool:
+def runs_in_process(job: Job, plan: Plan, node: Node, workers: Sequence[Worker]) -> bool:
     """Ray takes seconds to start, but keeps each worker's memory, and its death, to a process of its own."""
     if job.executor != "auto":
         return job.executor == "process"
-    together = costs.PROCESS_BYTES + len(workers) * (plan.worker_bytes - costs.PROCESS_BYTES)
-    return together <= SMALL_BYTES and seconds_on(plan, workers) <= SHORT_SECONDS
+    if node.gpus and staffing_for(job, plan).use_gpus:
+        return False
+    return process_bytes(plan, len(workers)) <= SMALL_BYTES and seconds_on(plan, workers) <= SHORT_SECONDS
+
+
+def process_bytes(plan: Plan, workers: int) -> int:
+    """The peak of a process that holds so many workers."""
+    return costs.PROCESS_BYTES + workers * (plan.worker_bytes - costs.PROCESS_BYTES)
 
 
 def check_memory(plan: Plan, limit: int) -> None:

@@ -13,7 +13,7 @@ import onnxruntime
 
 from algorithms.divergence import Divergence
 from algorithms.fidelity import Fidelity, compare_outputs
-from pipeline import costs, machine, output_gate
+from pipeline import costs, machine, output_gate, units
 from pipeline.plan import Plan, decoder_of, signature_of
 from pipeline.prompts import Prompts
 from pipeline.report import File, Generation, Validation

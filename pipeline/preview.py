@@ -39,9 +39,8 @@ def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
     plan = planner.plan(load, cut_to)
     estimate.check_memory(plan, limit)
     workers = estimate.workers_on(nodes, estimate.staffing_for(job, plan))
-    in_process = not fleet and not nodes[0][0].gpus and estimate.runs_in_process(job, plan, workers)
+    in_process = not fleet and estimate.runs_in_process(job, plan, nodes[0][0], workers)
     whole_model = costs.whole_model_cost(plan.output_bytes).memory
-    own_bytes = plan.worker_bytes - costs.PROCESS_BYTES
     return {
         "shards": [
             {
@@ -58,7 +57,7 @@ def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
         "calibration_tokens": load.calibration_tokens,
         "workers": len(workers),
         "executor": "process" if in_process else "ray",
-        "peak_memory_bytes": costs.PROCESS_BYTES + own_bytes * (len(workers) if in_process else 1),
+        "peak_memory_bytes": estimate.process_bytes(plan, len(workers) if in_process else 1),
         "whole_model_check_bytes": whole_model if job.validate and whole_model <= limit else None,
         "seconds": estimate.seconds_on(plan, workers)
         + estimate.START_SECONDS

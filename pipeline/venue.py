@@ -61,9 +61,7 @@ class Venue:
         with ExitStack() as stack:
             if not self._is_cluster:
                 workers = estimate.workers_on([(self.nodes[0], speed.core_gflops(), 0)], staffing)
-                if not (staffing.use_gpus and self.nodes[0].gpus) and estimate.runs_in_process(
-                    self._job, plan, workers
-                ):
+                if estimate.runs_in_process(self._job, plan, self.nodes[0], workers):
                     self._progress.say(f"Workers: {len(workers)}, in this process")
                     yield stack.enter_context(process_pool(workers))
                     return

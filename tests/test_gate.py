@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from pipeline import GateError, InputError
+from pipeline.fleet import Cost
 from shards import solving, stitching
 from tests import graphs
 from tests.helpers import SHORT, cli, digests, logits, mean_kl, report_of, run
@@ -72,3 +73,24 @@ def test_a_model_that_differs_on_one_token_fails(tmp_path, out):
 def test_a_model_that_cannot_be_validated_is_refused_with_the_remedy(tmp_path, out):
     with pytest.raises(InputError, match="--no-validate"):
         run(graphs.products(tmp_path / "m", [np.ones((64, 64))]), out, method="rtn")
+
+
+def test_a_model_too_large_for_any_worker_is_still_judged_shard_by_shard(model, out, monkeypatch):
+    monkeypatch.setattr("pipeline.costs.whole_model_cost", lambda size: Cost(2**60))
+    validation = run(model, out, method="rtn").validation
+    assert validation.passed
+    assert validation.kl > 0
+    assert validation.decode_check.startswith("skipped: the whole model needs")
+
+
+def test_figures_are_those_of_the_accuracy_level_that_the_model_will_run_at(tmp_path, out):
+    table = graphs.Builder().table(256)
+    table[:, 0] *= 1000  # which leaves int8 nothing for the rest of its block
+    weight = graphs.Builder().matrix(256, 256)
+    weight[0] = 0
+    model = graphs.token_model(tmp_path / "m", lambda b, x: b.op("MatMul", x, weight), table)
+    settings = {"method": "rtn", "bits": 8, "symmetric": True, "head_bits": "float"}
+    exact, fast = (run(model, out, accuracy_level=level, **settings).validation for level in (0, 4))
+    assert fast.kl > 10 * exact.kl
+    assert fast.processor
+    assert fast.onnxruntime
