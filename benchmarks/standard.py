@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import interfaces
 from benchmarks.measure import GIB, LIKE_FOR_LIKE, SHARDQUANT, FailedError, Measurement, fresh, measure
 from benchmarks.record import Row, plot, record
 from benchmarks.works import TABLES, UNTIMED, Work
@@ -73,7 +72,7 @@ def run(work: Work, options: argparse.Namespace, brief: float) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="+", choices=[*TABLES, "interfaces"])
+    parser.add_argument("tables", nargs="+", choices=TABLES)
     parser.add_argument("--only", default="", help="a regular expression for the rows to run")
     parser.add_argument("--models", type=Path, required=True, help="holds the fp32 exports: small/, large/ and gpt2/")
     parser.add_argument("--data", type=Path, required=True, help="holds MODEL-{calibration,test,other}.parquet")
@@ -87,9 +86,6 @@ def main() -> None:
     gflops = best_gflops()
     print(f"{machine.processor()}, {machine.cores()} cores, {gflops:.0f} GFLOP/s")
     for table in options.tables:
-        if table == "interfaces":
-            interfaces.run(options.models / "small", options.data / "small-calibration.parquet", options.only)
-            continue
         order = [*(work.label for work in TABLES[table]), FLOOR]
         for work in TABLES[table]:
             if re.search(options.only, work.label):
