@@ -1,5 +1,7 @@
 """The command line: its commands, and its exit statuses."""
 
+import atexit
+import gc
 import pkgutil
 import signal
 import sys
@@ -27,6 +29,9 @@ for module in pkgutil.iter_modules(pipeline.commands.__path__):
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Libraries and graphs are millions of objects that stay alive. Looking through them was a third of a short run.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         commands.main(prog_name="shardquant", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
