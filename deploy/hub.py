@@ -14,11 +14,12 @@ import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, logging
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.hf_api import ModelInfo, RepoSibling
-from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers, validate_repo_id
 
 Result = TypeVar("Result")
 ATTEMPTS = 5
 FIRST_PAUSE = 1.0
+RATE_WINDOW = 300  # seconds over which the Hub counts requests
 # 409 and 412 mean that another commit came first.
 PASSING_STATUSES = (408, 409, 412, 429)
 # The Hub hides a private repository from a stranger behind any of these.
@@ -165,7 +166,7 @@ class Repository:
                 with _quiet_client():
                     return request()
             except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
-                status = _status(error)
+                status, pause = _status(error), max(FIRST_PAUSE * 2**attempt, _pause_asked(error))
                 cause = " ".join(str(error.__cause__ if type(error) is RuntimeError and status else error).split())
                 cause = cause.replace(self._token, "***").rstrip(".")
                 if status in (401, 403):
@@ -173,15 +174,29 @@ class Repository:
                 if type(error) is ValueError or (400 <= status < 500 and status not in PASSING_STATUSES):
                     raise HubRefusal(f"The Hub refused to update {self._id} ({cause}).") from None
             if attempt + 1 < ATTEMPTS:
-                time.sleep(FIRST_PAUSE * 2**attempt)
+                time.sleep(pause)
         raise HubFailure(f"Publishing to {self._id} failed {ATTEMPTS} times ({cause}). Run the same command again.")
 
 
-def _status(error: BaseException | None) -> int:
-    """The HTTP status behind an error, which the client may have wrapped, or 0."""
+def _response(error: BaseException | None) -> httpx2.Response | None:
+    """The answer behind an error, which the client may have wrapped."""
     if error is None:
+        return None
+    return getattr(error, "response", None) or _response(error.__cause__)
+
+
+def _status(error: BaseException) -> int:
+    return getattr(_response(error), "status_code", 0)
+
+
+def _pause_asked(error: BaseException) -> int:
+    """Seconds until a rate limit ends. The client waits for that in uploads, but not in commits or other calls."""
+    if (response := _response(error)) is None:
         return 0
-    return getattr(getattr(error, "response", None), "status_code", 0) or _status(error.__cause__)
+    limit, after = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
+    if limit and not limit.remaining:
+        return min(limit.reset_in_seconds, RATE_WINDOW) + 1
+    return min(int(after), RATE_WINDOW) if after.isdecimal() else 0
 
 
 def _holds(held: Mapping[str, RepoSibling], upload: Upload) -> bool:

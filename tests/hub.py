@@ -18,7 +18,7 @@ REPO = r"([\w.-]+/[\w.-]+?)"
 
 
 class Refusal(Exception):
-    """Its arguments are an HTTP status and the Hub's error code."""
+    """Its arguments are an HTTP status and the Hub's error code, then any more of the body, and any headers."""
 
 
 @dataclass
@@ -195,8 +195,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.command, urlsplit(self.path).path, self.headers["Authorization"], body
             )
         except Refusal as refusal:
-            status, code, more = (*refusal.args, {})[:3]
-            content, headers = json.dumps({"error": code} | more).encode(), {"X-Error-Code": code}
+            status, code, more, headers = (*refusal.args, {}, {})[:4]
+            content, headers = json.dumps({"error": code} | more).encode(), {"X-Error-Code": code} | headers
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(name, value)

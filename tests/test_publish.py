@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -66,9 +67,9 @@ def metadata(hub):
     return yaml.safe_load(hub.files(REPO)["README.md"].decode().split("---\n")[1])
 
 
-def refuse(status):
+def refuse(status, headers=None):
     def hook():
-        raise Refusal(status, "Injected")
+        raise Refusal(status, "Injected", {}, headers or {})
 
     return hook
 
@@ -323,3 +324,19 @@ def test_a_lasting_failure_commits_nothing_and_shows_no_secret(hub, passed, hand
     assert str(status) in str(caught.value)
     assert hub.token not in str(caught.value) and "signed-secret" not in str(caught.value)
     assert not hub.commits(REPO)
+
+
+@pytest.mark.parametrize(
+    ("handler", "headers", "pause"),
+    [
+        ("info", {"RateLimit": '"api";r=0;t=200'}, 201),
+        ("commit", {"RateLimit": '"api";r=600;t=200', "Retry-After": "30"}, 30),
+        ("commit", {"Retry-After": "86400"}, 300),
+    ],
+)
+def test_a_rate_limit_is_waited_out(hub, passed, monkeypatch, handler, headers, pause):
+    pauses = []
+    monkeypatch.setattr(deploy.hub, "time", SimpleNamespace(sleep=pauses.append))
+    hub.before[handler] = [refuse(429, headers)]
+    assert publish(passed, REPO).changed
+    assert pauses == [pause]
