@@ -82,9 +82,10 @@ class Repository:
         self._id, self._revision, self._token, self._api = repo_id, revision, token, HfApi(token=token)
 
     def check_token(self) -> None:
-        """Refuse a token that the Hub rejects. A Hub that is down now may be back by the time it is needed."""
+        """Refuse a token that cannot publish. A Hub that is down now may be back by the time it is needed."""
         try:
-            self._api.whoami()
+            if self._api.whoami().get("auth", {}).get("accessToken", {}).get("role") == "read":
+                raise HubRefusal("The Hub token can only read. Set HF_TOKEN to one with write access.")
         except httpx2.HTTPError as error:
             if _status(error) == 401 and not self._may_write():  # a token for one repository names no user
                 raise HubRefusal("The Hub rejects the token. Set a valid HF_TOKEN, or run `hf auth login`.") from None

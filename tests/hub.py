@@ -46,6 +46,7 @@ class Hub:
     def __init__(self, url, home):
         self.url, self.token = url, f"hf_{secrets.token_hex(12)}"
         self.environment = {"HF_ENDPOINT": url, "HF_TOKEN": self.token, "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1"}
+        self.role = "write"  # the token's
         self.repos, self.blobs = {}, {}
         self.requests = []  # the name of each one's handler
         self.before, self.after = {}, {}  # by handler, functions to call once each; they may raise a Refusal
@@ -86,7 +87,7 @@ class Hub:
         return known[revision]
 
     def _whoami(self, body):
-        return {"type": "user", "name": "owner"}
+        return {"type": "user", "name": "owner", "auth": {"accessToken": {"role": self.role}}}
 
     def _create(self, body):
         asked = json.loads(body)

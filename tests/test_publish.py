@@ -295,6 +295,13 @@ def test_a_job_that_could_not_publish_is_refused_before_any_work(hub, model, out
     assert not list(out.parent.glob("out*"))
 
 
+def test_a_token_that_can_only_read_is_refused_before_any_work(hub, model, out):
+    hub.role = "read"
+    with pytest.raises(InputError, match="can only read"):
+        run(model, out, method="rtn", publish=REPO)
+    assert not list(out.parent.glob("out*"))
+
+
 def test_a_stored_token_is_used(hub, passed, monkeypatch, tmp_path):
     monkeypatch.delenv("HF_TOKEN")
     (tmp_path / "hub-home").mkdir(exist_ok=True)
