@@ -3,6 +3,7 @@
 import hashlib
 import sys
 import tempfile
+import textwrap
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -11,10 +12,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx2
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, logging
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard, get_token, logging
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.hf_api import ModelInfo, RepoSibling
 from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers, validate_repo_id
+
+from deploy.card import CARD_FILE
 
 Result = TypeVar("Result")
 ATTEMPTS = 5
@@ -102,8 +105,11 @@ class Repository:
         heads: list[str | None] = []
 
         def attempt() -> Outcome:
-            head = self._head(public)
-            parent, held = (head.sha, {file.rfilename: file for file in head.siblings or ()}) if head else (None, {})
+            head = self._info(self._id, self._revision)
+            if not _holds(_files(head), upload):
+                _check_card(upload.small[CARD_FILE])
+            head = head or self._create(public)
+            parent, held = head.sha if head else None, _files(head)
             heads.append(parent)
             commit = parent if _holds(held, upload) else self._commit(upload, parent, held)
             return Outcome(
@@ -126,9 +132,7 @@ class Repository:
                 return None
             raise
 
-    def _head(self, public: bool) -> ModelInfo | None:
-        if head := self._info(self._id, self._revision):
-            return head
+    def _create(self, public: bool) -> ModelInfo | None:
         self._api.create_repo(self._id, private=not public, exist_ok=True)
         if self._revision != "main":
             self._api.create_branch(self._id, branch=self._revision, exist_ok=True)
@@ -198,6 +202,21 @@ def _pause_asked(error: BaseException) -> int:
     if limit and not limit.remaining:
         return min(limit.reset_in_seconds, RATE_WINDOW) + 1
     return min(int(after), RATE_WINDOW) if after.isdecimal() else 0
+
+
+def _check_card(card: bytes) -> None:
+    """The commit does this too, but only after every data file has been sent."""
+    try:
+        with suppress(httpx2.HTTPError):
+            RepoCard(card.decode()).validate()
+    except ValueError as error:
+        cause = textwrap.shorten(str(error), 200)  # it lists every licence
+        remedy = "Give `shardquant publish` a --license and a --base-model that the Hub knows."
+        raise HubRefusal(f"The Hub refuses the model card ({cause}). {remedy}") from None
+
+
+def _files(head: ModelInfo | None) -> dict[str, RepoSibling]:
+    return {file.rfilename: file for file in head.siblings or ()} if head else {}
 
 
 def _holds(held: Mapping[str, RepoSibling], upload: Upload) -> bool:

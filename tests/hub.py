@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 import yaml
 
 LFS_FROM = 10_000
+LICENSES = ["apache-2.0", "mit", "other"]
 REPO = r"([\w.-]+/[\w.-]+?)"
 
 
@@ -68,7 +69,7 @@ class Hub:
             if match := re.fullmatch(route, f"{method} {path}"):
                 name = handler.__name__.lstrip("_")
                 self.requests.append(name)
-                if name != "store" and authorization != f"Bearer {self.token}":
+                if name not in ("store", "validate") and authorization != f"Bearer {self.token}":
                     raise Refusal(401, "Unauthorized")
                 (self.before.get(name) or [lambda: None]).pop(0)()
                 result = handler(self, body, *map(unquote, match.groups("main")))
@@ -102,7 +103,9 @@ class Hub:
         return {}
 
     def _validate(self, body):
-        assert isinstance(yaml.safe_load(json.loads(body)["content"].split("---\n")[1]), dict)
+        card = yaml.safe_load(json.loads(body)["content"].split("---\n")[1])
+        if card.get("license", "other") not in LICENSES:
+            raise Refusal(400, "BadCard", {"errors": [{"message": f'"license" must be one of {LICENSES}'}]})
         return {}
 
     def _entries(self, repo_id, revision):

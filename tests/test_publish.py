@@ -213,6 +213,15 @@ def test_a_source_on_the_hub_is_the_base_model_until_another_replaces_it(hub, mo
     assert not list(out.iterdir())
 
 
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_card_that_the_hub_refuses_costs_no_upload(hub, passed, exists):
+    if exists:
+        hub.add(REPO, {})
+    with pytest.raises(InputError, match="must be one of.*--license"):
+        publish(passed, REPO, license="apache2")
+    assert hub.requests == ["info", "validate"]
+
+
 def test_a_hub_that_is_down_costs_no_work(hub, model, out, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(JobError, match="Run the same command again"):
         patch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{free_ports(1)[0]}")
