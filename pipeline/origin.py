@@ -13,8 +13,9 @@ from pipeline.storage import Folder
 
 ORIGIN_FILE = "shardquant-origin.json"
 REPO_ID = r"\w[\w.-]*/\w[\w.-]*"
+NAME = r"\w(?:[\w.-]{0,94}\w)?"
 FORMS = {
-    "base_model": REPO_ID,
+    "base_model": rf"(?!.*(?:--|\.\.|\.git$)){NAME}/{NAME}",  # the Hub's rules, which a folder's name can break
     "license": r"[a-z0-9][a-z0-9.-]*",
     "license_name": r"[a-z0-9][a-z0-9.-]*",
     "license_link": r"https://[\w./%#~-]+|(?i:licen[cs]e)[\w.-]*",

@@ -202,6 +202,15 @@ def test_a_configs_name_is_the_base_model_only_if_the_hub_knows_it(hub, model, t
     )
 
 
+@pytest.mark.parametrize("name", ["cache/maker--base", "runs/v1..2", "runs/last-", "clones/base.git", "a/" + "b" * 97])
+def test_a_configs_name_that_no_repository_can_have_is_passed_over(hub, model, tmp_path, out, name):
+    source = shutil.copytree(model, tmp_path / "m")
+    (source / "config.json").write_text(json.dumps({"_name_or_path": name}))
+    run(source, out, **RTN)
+    publish(out, REPO, allow_unvalidated=True)
+    assert "base_model" not in metadata(hub)
+
+
 @pytest.mark.parametrize("cached", [False, True], ids=["by id", "in the cache"])
 def test_a_source_on_the_hub_is_the_base_model_until_another_replaces_it(hub, model, out, cached):
     hub.add("maker/base", {"model.onnx": b"graph", "README.md": b"---\nlicense: mit\nbase_model: a/b\n---\n"})
