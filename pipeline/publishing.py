@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from urllib.parse import quote
 
 from pydantic import ValidationError
 
@@ -63,7 +64,7 @@ def publish(
     with _own_errors():
         hub.check_name(repo_id)
         repository = None if dry_run else hub.Repository(repo_id, revision)
-        origin = _origin(release, given, repository)
+        origin = _linked(_origin(release, given, repository), release, repo_id, revision)
         card = model_card(release.report.model_dump(), origin, _usage(release, repo_id, revision), units.size)
         small = release.small | {CARD_FILE: card.encode()}
         publication = Publication({name: len(content) for name, content in small.items()} | release.data, card)
@@ -104,6 +105,17 @@ def _origin(release: Release, given: Origin, repository: hub.Repository | None) 
     if text and origin.get("license", "other") == "other":
         origin = well_formed({"license": "other", "license_name": "see-license-file", "license_link": text}) | origin
     return well_formed(origin)
+
+
+def _linked(origin: Origin, release: Release, repo_id: str, revision: str) -> Origin:
+    """A card can name only LICENSE or LICENSE.md, of its own repository. Any other link must be a URL."""
+    link = origin.get("license_link")
+    if not link or link.startswith("https://") or (link in ("LICENSE", "LICENSE.md") and link in release.small):
+        return origin
+    home, branch = (repo_id, revision) if link in release.small else (origin.get("base_model"), "main")
+    if not home:
+        return {key: value for key, value in origin.items() if key != "license_link"}
+    return origin | {"license_link": f"https://huggingface.co/{home}/blob/{quote(branch, safe='')}/{link}"}
 
 
 def _usage(release: Release, repo_id: str, revision: str) -> Usage:

@@ -24,6 +24,7 @@ from tests.hub import Refusal, hub_server
 from tests.services import free_ports
 
 REPO = "owner/model"
+OWN_LICENSE = "license: other\nlicense_name: own\nlicense_link: LICENSE\n---\n"
 REPORTS = ("report.json", "report.html")
 
 
@@ -209,6 +210,24 @@ def test_a_configs_name_that_no_repository_can_have_is_passed_over(hub, model, t
     run(source, out, **RTN)
     publish(out, REPO, allow_unvalidated=True)
     assert "base_model" not in metadata(hub)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "link"),
+    [
+        ("LICENSE", "terms", "LICENSE"),
+        ("license.txt", "terms", f"https://huggingface.co/{REPO}/blob/main/license.txt"),
+        ("README.md", f"---\nbase_model: a/b\n{OWN_LICENSE}", "https://huggingface.co/a/b/blob/main/LICENSE"),
+        ("README.md", f"---\n{OWN_LICENSE}", None),
+    ],
+    ids=["usual name", "other name", "only in the base model", "nowhere"],
+)
+def test_the_licences_link_is_of_a_form_that_the_hub_takes_and_leads_to_a_file(model, tmp_path, out, file, text, link):
+    source = shutil.copytree(model, tmp_path / "m")
+    (source / file).write_text(text)
+    run(source, out, **RTN)
+    card = publish(out, REPO, allow_unvalidated=True, dry_run=True).card
+    assert yaml.safe_load(card.split("---\n")[1]).get("license_link") == link
 
 
 @pytest.mark.parametrize("cached", [False, True], ids=["by id", "in the cache"])
