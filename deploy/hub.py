@@ -175,7 +175,8 @@ class Repository:
                 cause = " ".join(str(error.__cause__ if type(error) is RuntimeError and status else error).split())
                 cause = cause.replace(self._token, "***").rstrip(".")
                 if status in (401, 403):
-                    raise HubRefusal(f"The token may not write to {self._id} ({cause}). Use one that may.") from None
+                    remedy = "Check the token's rights, and that the account has storage left."  # also a 403
+                    raise HubRefusal(f"The token may not write to {self._id} ({cause}). {remedy}") from None
                 if type(error) is ValueError or (400 <= status < 500 and status not in PASSING_STATUSES):
                     raise HubRefusal(f"The Hub refused to update {self._id} ({cause}).") from None
             if attempt + 1 < ATTEMPTS:
