@@ -87,7 +87,8 @@ class Repository:
     def check_token(self) -> None:
         """Refuse a token that cannot publish. A Hub that is down now may be back by the time it is needed."""
         try:
-            if self._api.whoami().get("auth", {}).get("accessToken", {}).get("role") == "read":
+            token = (self._api.whoami().get("auth") or {}).get("accessToken") or {}
+            if token.get("role") == "read":
                 raise HubRefusal("The Hub token can only read. Set HF_TOKEN to one with write access.")
         except httpx2.HTTPError as error:
             if _status(error) == 401 and not self._may_write():  # a token for one repository names no user

@@ -245,7 +245,7 @@ def test_a_source_on_the_hub_is_the_base_model_until_another_replaces_it(hub, mo
 def test_a_card_that_the_hub_refuses_costs_no_upload(hub, passed, exists):
     if exists:
         hub.add(REPO, {})
-    with pytest.raises(InputError, match="must be one of.*--license"):
+    with pytest.raises(InputError, match=r"must be one of.*--license"):
         publish(passed, REPO, license="apache2")
     assert hub.requests == ["info", "validate"]
 
