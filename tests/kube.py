@@ -1,14 +1,19 @@
 """A real Kubernetes API server on loopback, with RBAC on. No controller, operator or pod runs."""
 
+import itertools
 import json
 import os
 import secrets
+import ssl
 import subprocess
+import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import requests
 import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -108,3 +113,33 @@ def api_server(folder):
 
         wait_for(ready)
         yield server
+
+
+@contextmanager
+def faltering(server):
+    """The port of a front for `server`, which answers every other request with a 500."""
+    fails = itertools.cycle([True, False])
+
+    class Handler(BaseHTTPRequestHandler):
+        def respond(self):
+            body, status, content = self.rfile.read(int(self.headers.get("Content-Length", 0))), 500, b"{}"
+            if not next(fails):
+                url, trusted = f"https://127.0.0.1:{server.port}{self.path}", str(server.certificate)
+                answer = requests.request(self.command, url, data=body, headers=dict(self.headers), verify=trusted)
+                status, content = answer.status_code, answer.content
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_POST = do_DELETE = respond
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(server.certificate, server.certificate.with_suffix(".key"))
+    with HTTPServer(("127.0.0.1", 0), Handler) as front:
+        front.socket = tls.wrap_socket(front.socket, server_side=True)
+        threading.Thread(target=front.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield front.server_port
+        finally:
+            front.shutdown()

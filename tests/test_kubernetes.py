@@ -13,7 +13,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 
 from pipeline.venue import wanted_nodes
 from tests.helpers import ROOT, wait_for
-from tests.kube import NAMESPACE, api_server, manifest, manifests, mounted, relocated
+from tests.kube import NAMESPACE, api_server, faltering, manifest, manifests, mounted, relocated
 
 CRDS = os.environ.get("KUBERAY_CRDS")
 OVERLAYS = ["base", "overlays/cpu", "overlays/gpu"]
@@ -75,11 +75,11 @@ def start_cron(server, token, tmp_path):
     pod = cron_pod(APPLIED)
     paths = mounted(APPLIED, pod, tmp_path) | {"/var/run/secrets/kubernetes.io/serviceaccount": account}
     command = [relocated(word, paths) for word in pod["containers"][0]["command"]]
-    environment = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(server.port)}
-    environment["PATH"] = str(Path(sys.executable).parent)
+    environment = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "PATH": str(Path(sys.executable).parent)}
     with ExitStack() as stack:
 
-        def start():
+        def start(port=server.port):
+            environment["KUBERNETES_SERVICE_PORT"] = str(port)
             process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
             stack.enter_context(process)
             stack.callback(process.kill)
@@ -208,3 +208,11 @@ def test_the_cron_fails_with_its_run_and_the_next_replaces_it(server, start_cron
     server.kubectl("patch", RUN, "--type=merge", "--patch", json.dumps({"metadata": {"finalizers": None}}))
     assert cron.stdout.readline().startswith("Started")
     assert server.get(RUN)["metadata"]["uid"] != failed
+
+
+def test_the_cron_outlasts_errors_of_the_api_server(server, start_cron):
+    with faltering(server) as port:
+        cron = start_cron(port)
+        assert cron.stdout.readline().startswith("Started")
+        set_status(server, jobDeploymentStatus="Complete", jobStatus="SUCCEEDED")
+        assert cron.wait() == 0

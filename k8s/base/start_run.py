@@ -15,6 +15,10 @@ import requests
 TEMPLATE, RUN = "shardquant-template", "shardquant-run"
 ENDED = ("Complete", "Failed", "ValidationFailed")
 POLL_SECONDS = 2
+# The API server answers 500 while etcd changes its leader. A POST may be repeated too, since the name is fixed.
+RETRY = requests.adapters.Retry(
+    8, backoff_factor=1, status_forcelist=(429, 500, 502, 503, 504), allowed_methods=None, raise_on_status=False
+)
 
 
 def call(method: str, name: str = "", body: Any = None, harmless: tuple[int, ...] = ()) -> Any:
@@ -25,7 +29,7 @@ def call(method: str, name: str = "", body: Any = None, harmless: tuple[int, ...
     url = f"{server}/apis/ray.io/v1/namespaces/{(account / 'namespace').read_text()}/rayjobs/{name}".rstrip("/")
     headers = {"Authorization": f"Bearer {(account / 'token').read_text()}"}  # read each time, as it is rotated
     with requests.Session() as session:
-        session.mount(server, requests.adapters.HTTPAdapter(max_retries=requests.adapters.Retry(8, backoff_factor=1)))
+        session.mount(server, requests.adapters.HTTPAdapter(max_retries=RETRY))
         answer = session.request(method, url, json=body, headers=headers, verify=str(account / "ca.crt"), timeout=60)
     if answer.status_code in harmless:
         return None
