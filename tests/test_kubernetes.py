@@ -145,6 +145,11 @@ def test_the_autoscaler_starts_with_no_worker_and_has_a_group_for_each_node_aske
         assert ("GPU" in group["resources"]) == (kind == "gpu-node")
 
 
+def test_an_evicted_starter_does_not_fail_the_night(server):
+    (rule,) = server.get("cronjob/shardquant")["spec"]["jobTemplate"]["spec"]["podFailurePolicy"]["rules"]
+    assert rule == {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+
+
 def test_the_rayjob_names_the_ray_that_the_images_install():
     locked = re.search(r"^ray==(\S+)", (ROOT / "requirements.lock").read_text(), re.MULTILINE)[1]
     assert manifest("base", "RayJob")["spec"]["rayClusterSpec"]["rayVersion"] == locked

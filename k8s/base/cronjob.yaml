@@ -13,6 +13,11 @@ spec:
     spec:
       activeDeadlineSeconds: 22500  # longer than the RayJob's, whose end it reports
       backoffLimit: 0
+      podFailurePolicy:  # the run outlives an evicted starter, and the next one follows it
+        rules:
+          - action: Ignore
+            onPodConditions:
+              - {type: DisruptionTarget, status: "True"}
       template:
         spec:
           serviceAccountName: shardquant-starter
