@@ -15,6 +15,7 @@ import xxhash
 from pipeline.storage import Folder, LocalFolder
 from shards import graph, views
 from shards.errors import InputError
+from shards.skimming import without_weights
 from shards.tensors import Reader
 
 GRAPH_FILE = "model.onnx"
@@ -79,7 +80,8 @@ def open_source(folder: Folder, names: Sequence[str], weights_needed: bool = Tru
         label = folder.label(name)
         if (folder.size(name) or 0) >= PROTOBUF_LIMIT:
             raise InputError(f"{label} is not an ONNX model (no graph file can reach 2 GiB). Pass the .onnx file.")
-        graphs[name] = graph.without_weights(folder.read(name), name)
+        with folder.on_disk([name]) as directory, (directory / name).open("rb") as file:
+            graphs[name] = without_weights(file, name)
         model = graph.load(graphs[name], label)
         for tensor in [
             *graph.external_initializers(model),

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
 from shards.errors import InputError
-from shards.tensors import INLINE_LIMIT, Stored
+from shards.tensors import Stored
 
 # Before this version every initializer had to be a graph input too.
 OLDEST_IR_VERSION = 4
@@ -50,26 +50,6 @@ def _rename_shared_names(graph: ir.Graph) -> None:
             value.name = next(name for name in names if name not in taken and name not in own)
             own.add(value.name)
         taken |= own
-
-
-def without_weights(content: bytes, file_name: str) -> bytes:
-    """The graph with its inline weights turned into byte ranges of its own file, which workers can then fetch."""
-    try:
-        proto = onnx.ModelProto.FromString(content)
-    except DecodeError:
-        return content  # `load` explains it
-    start = 0
-    for tensor in proto.graph.initializer:
-        raw = tensor.raw_data
-        if (
-            len(raw) > INLINE_LIMIT
-            and (at := content.find(raw[:INLINE_LIMIT], start)) > 0
-            and content.startswith(raw, at)
-        ):
-            onnx.external_data_helper.set_external_data(tensor, file_name, at, len(raw))
-            tensor.ClearField("raw_data")
-            start = at + len(raw)
-    return bytes(proto.SerializeToString()) if start else content
 
 
 def name_of(value: ir.Value) -> str:
