@@ -46,7 +46,8 @@ def model_card(report: Mapping[str, Any], origin: Mapping[str, str], usage: Usag
         metadata["pipeline_tag"] = "text-generation"
     metadata["tags"] = ["onnx", "shardquant", str(settings["method"])]
     providers = [f"{name}ExecutionProvider" for name in (PROVIDERS.get(settings.get("target")), "CPU") if name]
-    snippet = render("usage.py.jinja", usage=usage, generates=generates, providers=providers)
+    on_cuda = settings.get("target") in ("cuda", "tensorrt")
+    snippet = render("usage.py.jinja", usage=usage, generates=generates, providers=providers, on_cuda=on_cuda)
     return render(
         "card.md.jinja",
         metadata=yaml.safe_dump(metadata, sort_keys=False, width=10**6),

@@ -28,6 +28,7 @@ ATTEMPTS = 6
 FIRST_PAUSE = 0.25
 PART = 16 * 2**20
 PARTS_IN_FLIGHT = 4
+MOST_PARTS = 10_000  # of an upload to S3
 VERSION_KEYS = (
     "ETag",
     "etag",
@@ -102,6 +103,7 @@ class RemoteFolder(Folder):
         return f"{seen} {_process_token()}" if seen.endswith(" None") else seen
 
     def glimpse(self, name: str) -> str:
+        self._fs.invalidate_cache(self._full(name))  # the Hub's client keeps listings even when told not to
         info = self._call(name, lambda: self._fs.info(self._full(name)))
         return f"{info['size']} {next((info[key] for key in VERSION_KEYS if info.get(key)), None)}"
 
@@ -111,9 +113,10 @@ class RemoteFolder(Folder):
 
     def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
         content = np.empty(length, np.uint8)
+        options = {"cache_type": "none"} if "hf" in self._fs.protocol else {}  # or it reads 5 MiB further
 
         def fetch(part: slice) -> None:
-            received = self._fs.cat_file(self._full(name), start=offset + part.start, end=offset + part.stop)
+            received = self._fs.cat_file(self._full(name), start=offset + part.start, end=offset + part.stop, **options)
             if len(received) != part.stop - part.start:
                 raise EOFError(f"got {len(received)} of {part.stop - part.start} bytes")
             content[part] = np.frombuffer(received, np.uint8)
@@ -154,7 +157,10 @@ class RemoteFolder(Folder):
         probe = PARTIAL.format(uuid.uuid4().hex)
         try:
             if "s3" in self._fs.protocol:  # some servers would create a misspelt bucket
-                self._call("", lambda: self._fs.call_s3("head_bucket", Bucket=self._fs.split_path(self.path)[0]))
+                bucket, key, _ = self._fs.split_path(self.path)
+                # HeadBucket would be refused to those whose rights end at a prefix.
+                query = {"Bucket": bucket, "Prefix": f"{key}/".lstrip("/"), "MaxKeys": 1}
+                self._call("", lambda: self._fs.call_s3("list_objects_v2", **query))
             self.write(probe, [b"?"])
         except FileNotFoundError:
             raise InputError(f"The bucket of {self.label()} does not exist. Create it, or correct the URL.") from None
@@ -169,7 +175,8 @@ class RemoteFolder(Folder):
             yield Path(directory, "draft")
 
     def _publish(self, draft: Path, name: str) -> None:
-        options = {"chunksize": PART, "max_concurrency": PARTS_IN_FLIGHT} if "s3" in self._fs.protocol else {}
+        part = max(PART, -(-draft.stat().st_size // MOST_PARTS))
+        options = {"chunksize": part, "max_concurrency": PARTS_IN_FLIGHT} if "s3" in self._fs.protocol else {}
         self._call(name, lambda: self._fs.put_file(str(draft), self._full(name), **options))
 
     def _full(self, name: str) -> str:
