@@ -20,7 +20,7 @@ SEARCHED_COLUMNS = 64  # of each weight
 MEDIAN_SHARE = 0.3
 
 
-def gains(gram: Gram, weights: Sequence[np.ndarray], grid: Grid, device: Device = CPU) -> np.ndarray:
+def gains(gram: Gram, weights: Sequence[np.ndarray], grid: Grid) -> np.ndarray:
     """Those of the exponent that leaves the least error in the site's output."""
     sample = np.concatenate([W[:, sample_of(W.shape[1], SEARCHED_COLUMNS)] for W in weights], axis=1)
     energy, sizes = gram.energy, weight_energy(weights)

@@ -7,7 +7,7 @@ import numpy as np
 
 from algorithms import tiles
 
-ByteProduct = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of uint8 less 128 and int8, exactly, in int32
+ByteProduct = Callable[[np.ndarray, np.ndarray], np.ndarray]  # `(a - 128)ᵀ b` of uint8 and int8, exactly, in int32
 
 
 class Device:

@@ -27,7 +27,7 @@ DAMPING_STEPS = (1, 10, 100)
 ROW_TILE = 512
 
 
-def gains(gram: Gram, weights: Sequence[np.ndarray], grid: Grid, device: Device = CPU) -> np.ndarray:
+def gains(gram: Gram, weights: Sequence[np.ndarray], grid: Grid) -> np.ndarray:
     return channel_gains(gram.energy, weight_energy(weights), *EXPONENTS)
 
 
@@ -62,14 +62,14 @@ class Solver:
 
     def _damped_factor(self, gram: Gram, gains: np.ndarray, energy: np.ndarray) -> np.ndarray:
         device, xp = self._device, self._device.xp
-        order, losses = xp.asarray(self._order), xp.asarray(1 / gains)
+        H, order, losses = gram.H, xp.asarray(self._order), xp.asarray(1 / gains)
         own = max(OWN_DAMPING, SCARCITY_DAMPING * len(gains) / gram.tokens)
         damping = own * energy + MEDIAN_DAMPING * np.median(energy[energy > 0])
         L = xp.zeros((len(energy), len(energy)), np.float32)
 
         def gather(rows: slice) -> None:
-            L[rows, : rows.stop] = 0
-            device.kernels.gather_lower(gram.H, order, losses, rows.start, L[rows])
+            L[rows, : rows.stop] = 0  # of an earlier try
+            device.kernels.gather_lower(H, order, losses, rows.start, L[rows])
 
         for step in DAMPING_STEPS:
             device.for_each(gather, tiles(len(L), ROW_TILE))

@@ -2,15 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from algorithms.device import CPU, Device
-from algorithms.outer import TILE, add_outer
+from algorithms.outer import TILE, TOKENS_AT_ONCE, add_outer
 from algorithms.tiles import tiles
 
 # Every later token attends to a row's first, so its errors count for as much as this share of the row's.
 FIRST_TOKEN_SHARE = 0.5
+LARGEST = float(np.finfo(np.float32).max)
+
+
+def buffered_tokens(channels: int) -> int:
+    """Few enough that a wide site's buffer is small beside its `H`."""
+    return min(max(TILE, channels // 4 // TILE * TILE), TOKENS_AT_ONCE)
 
 
 def first_tokens(lengths: Sequence[int]) -> list[int]:
@@ -18,45 +25,63 @@ def first_tokens(lengths: Sequence[int]) -> list[int]:
 
 
 class Gram:
-    """Only the tiles on and below the diagonal of `H` are kept up to date."""
+    """Tokens wait in a buffer, since each update passes over all of `H`, however few they are."""
 
     def __init__(self, channels: int, device: Device = CPU) -> None:
-        self.H = device.xp.zeros((channels, channels), np.float32)
         self.tokens = 0
-        self._emphasis = np.zeros(channels, np.float32)  # the part of the diagonal that first tokens have in excess
+        self.energy = np.zeros(channels, np.float32)  # each channel's sum of squares, with all tokens alike
+        self._H = device.xp.zeros((channels, channels), np.float32)
         self._device = device
+        self._buffer: Any = None
+        self._waiting = 0
+        self._exact: list[int] = []  # the first tokens among those waiting
 
     def add(self, X: np.ndarray, lengths: Sequence[int] = ()) -> None:
         """Add `X`, shaped `[tokens, channels]`. `lengths` are of the rows of text that it came from."""
+        xp, X = self._device.xp, X.astype(np.float32, copy=False)
         is_whole = sum(lengths) == len(X) > 0  # an expert sees only some tokens
-        X, xp = X.astype(np.float32, copy=is_whole), self._device.xp
-        if is_whole:
-            firsts = xp.asarray(np.array(first_tokens(lengths)))
-            weights = 1 + FIRST_TOKEN_SHARE * np.array(lengths, np.float32)[:, None]
-            with np.errstate(over="ignore", invalid="ignore"):
-                self._emphasis += ((weights - 1) * self._device.to_host(X[firsts]) ** 2).sum(axis=0)
-                X[firsts] *= xp.asarray(np.sqrt(weights))
-
-        add_outer(self.H, X, X, first_tokens(lengths) if is_whole else [], self._device)
+        weights = dict(zip(first_tokens(lengths), lengths, strict=True)) if is_whole else {}
+        with np.errstate(over="ignore", invalid="ignore"):  # callers check `finite`, and name the sample
+            self.energy += self._device.to_host(xp.einsum("tk,tk->k", X, X))
+            taken = 0
+            while taken < len(X):
+                if self._buffer is None:
+                    self._buffer = xp.empty((buffered_tokens(X.shape[1]), X.shape[1]), np.float32)
+                space = self._buffer[self._waiting :][: len(X) - taken]
+                space[:] = X[taken : taken + len(space)]
+                for first in (first for first in weights if taken <= first < taken + len(space)):
+                    space[first - taken] *= np.float32((1 + FIRST_TOKEN_SHARE * weights[first]) ** 0.5)
+                    self._exact.append(self._waiting + first - taken)
+                taken, self._waiting = taken + len(space), self._waiting + len(space)
+                if self._waiting == len(self._buffer):
+                    self._sum_up()
         self.tokens += len(X)
 
+    def _sum_up(self) -> None:
+        X = self._buffer[: self._waiting]
+        add_outer(self._H, X, X, self._exact, self._device)
+        self._waiting, self._exact = 0, []
+
     @property
-    def energy(self) -> np.ndarray:
-        """Each channel's sum of squares, with all tokens alike."""
-        with np.errstate(invalid="ignore"):
-            return np.maximum(self._device.to_host(self.H.diagonal().copy()) - self._emphasis, 0)
+    def H(self) -> np.ndarray:
+        """Only the tiles on and below the diagonal are filled. Ask for it before starting threads."""
+        if self._waiting:
+            self._sum_up()
+        self._buffer = None
+        return self._H
 
     @property
     def finite(self) -> bool:
-        return bool(np.isfinite(self.energy).all())
+        """Whether `H` will be, even if all the energy is in first tokens."""
+        return bool((self.energy < LARGEST / (1 + self.tokens)).all())
 
     def losses(self, errors: np.ndarray) -> np.ndarray:
         """`eᵀ H e` for each column of a weight's `errors`: the squared error that it puts into the output."""
-        device, E = self._device, self._device.xp.asarray(errors)
+        device, H, E = self._device, self.H, self._device.xp.asarray(errors)
         sums = np.zeros((-(-len(E) // TILE), E.shape[1]), np.float32)
 
         def sum_band(rows: slice) -> None:
-            product = self.H[rows, rows] @ E[rows] + self.H[rows, : rows.start] @ E[: rows.start] * np.float32(2)
+            product = H[rows, rows] @ E[rows] + H[rows, : rows.start] @ E[: rows.start] * np.float32(2)
             sums[rows.start // TILE] = device.to_host(product * E[rows]).sum(axis=0)
 
         device.for_each(sum_band, tiles(len(E), TILE)[::-1])
@@ -64,16 +89,17 @@ class Gram:
 
     def add_to_diagonal(self, amount: float) -> None:
         self._device.xp.fill_diagonal(self.H, self.H.diagonal() + np.float32(amount))
+        self.energy += np.float32(amount)
 
     def bands(self) -> Iterator[np.ndarray]:
         """All of it in pieces, to carry to another machine."""
         yield np.array([self.tokens])
-        yield self._emphasis
+        yield self.energy
         yield from (self._device.to_host(self.H[rows, : rows.stop]) for rows in tiles(len(self.H), TILE))
 
     def merge(self, bands: Iterator[np.ndarray]) -> None:
         """Add another's `bands`, and take no more than those."""
         self.tokens += int(next(bands).item())
-        self._emphasis += next(bands)
+        self.energy += next(bands)
         for rows, band in zip(tiles(len(self.H), TILE), bands, strict=False):
             self.H[rows, : rows.stop] += self._device.xp.asarray(band)

@@ -1,7 +1,7 @@
 """The quantization methods. One for weights alone is the module of its name in this package.
 Only workers import it.
 
-A method that needs no data has `quantize(W, grid)`. A calibrated one has `gains(gram, weights, grid, device)`, which
+A method that needs no data has `quantize(W, grid)`. A calibrated one has `gains(gram, weights, grid)`, which
 equalizes a site's channels, and `Solver(gram, gains, block_size, device)`, whose `quantize(W, grid)` rounds a weight.
 
 Those that quantize activations too share `algorithms.linear`, and differ in the statistics that they take.

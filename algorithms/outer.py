@@ -12,7 +12,7 @@ from algorithms.tiles import tiles
 
 TILE = 512
 # Outside these, converting costs more than it saves.
-FEWEST_TOKENS, FEWEST_CHANNELS, MOST_EXACT_ROWS = 256, 512, 16
+FEWEST_TOKENS, FEWEST_CHANNELS, MOST_EXACT_SHARE = 256, 256, 1 / 32
 TOKENS_AT_ONCE = 2048
 LARGEST = 1e15  # anything beyond takes the float path, which shows an overflow
 
@@ -22,7 +22,8 @@ def add_outer(out: np.ndarray, X: np.ndarray, Y: np.ndarray, exact: Sequence[int
     for part in tiles(len(X), TOKENS_AT_ONCE):
         left = X[part]
         right, apart = left if Y is X else Y[part], [row - part.start for row in exact if part.start <= row < part.stop]
-        pays = len(left) >= FEWEST_TOKENS and min(out.shape) >= FEWEST_CHANNELS and len(apart) <= MOST_EXACT_ROWS
+        is_large = len(left) >= FEWEST_TOKENS and min(out.shape) >= FEWEST_CHANNELS
+        pays = is_large and len(apart) <= MOST_EXACT_SHARE * len(left)
         if not (pays and device.byte_product and _add_in_bytes(out, left, right, apart, device)):
             _add_in_floats(out, left, right, device)
 
@@ -47,7 +48,7 @@ def _add_in_bytes(out: np.ndarray, X: np.ndarray, Y: np.ndarray, exact: Sequence
     def add_band(rows: slice) -> None:
         assert device.byte_product
         codes, scales, kept = left[rows.start // TILE]
-        unsigned = np.ascontiguousarray(codes.T).view(np.uint8) ^ np.uint8(128)
+        unsigned = codes.view(np.uint8) ^ np.uint8(128)
         for at, (other, other_scales, other_kept) in enumerate(right[: rows.start // TILE + 1 if Y is X else None]):
             sums = device.byte_product(unsigned, other)
             device.kernels.add_scaled(out, rows.start, at * TILE, sums, scales, other_scales, kept, other_kept)

@@ -1,5 +1,7 @@
 """A weight's error, measured on a sample of its columns."""
 
+from functools import cache
+
 import numpy as np
 
 from algorithms.tiles import sample_of
@@ -14,6 +16,7 @@ def sampled_columns(n: int) -> slice:
     return sample_of(n, COLUMNS)
 
 
+@cache
 def probes(k: int) -> np.ndarray:
     """Inputs of plus and minus one. Stored results depend on them, so they come from NumPy's frozen generator."""
     return np.random.RandomState(0).choice(np.array([-1, 1], np.float32), (PROBES, k))

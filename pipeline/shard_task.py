@@ -226,4 +226,5 @@ def _peak(values: np.ndarray, so_far: float = 0) -> float | None:
     """The largest magnitude, where NaN counts as the largest of all; None if the values are not floats."""
     if values.dtype.kind != "f":
         return None
-    return max(so_far, float(np.nan_to_num(np.abs(values).max(initial=0), nan=LARGEST, posinf=LARGEST)))
+    peak = float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+    return max(so_far, peak if peak < LARGEST else LARGEST)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
+from onnx.helper import make_node
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from algorithms.device import CPU, ByteProduct, Device
@@ -46,7 +47,7 @@ def open_session(
 def matrix_product(size: int, device: Device = CPU) -> Callable[[], object]:
     """One square product in the runtime, to measure its speed with."""
     declared = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [size, size]) for name in "xy"]
-    session = _one_node(onnx.helper.make_node("MatMul", ["x", "x"], ["y"]), declared[:1], declared[1], device)
+    session = _session_of([make_node("MatMul", ["x", "x"], ["y"])], declared[:1], declared[1], device)
     binding = session.io_binding()
     binding.bind_ortvalue_input("x", ort.OrtValue.ortvalue_from_numpy(np.ones((size, size), np.float32), device.name))
     binding.bind_output("y", device.name)
@@ -59,28 +60,25 @@ def byte_product() -> ByteProduct | None:
     types = {"a": onnx.TensorProto.UINT8, "b": onnx.TensorProto.INT8, "y": onnx.TensorProto.INT32}
     *inputs, output = (onnx.helper.make_tensor_value_info(name, dtype, [None, None]) for name, dtype in types.items())
     middle = onnx.numpy_helper.from_array(np.array(128, np.uint8), "middle")
-    session = _one_node(
-        onnx.helper.make_node("MatMulInteger", ["a", "b", "middle"], ["y"]), inputs, output, CPU, middle
-    )
+    # The runtime transposes bytes ten times as fast as NumPy.
+    nodes = [make_node("Transpose", ["a"], ["rows"]), make_node("MatMulInteger", ["rows", "b", "middle"], ["y"])]
+    session = _session_of(nodes, inputs, output, CPU, middle)
 
     def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return session.run(None, {"a": a, "b": b})[0]
 
-    return (
-        product
-        if (product(np.full((8, 64), 255, np.uint8), np.full((64, 8), 127, np.int8)) == 64 * 127**2).all()
-        else None
-    )
+    largest = product(np.full((64, 8), 255, np.uint8), np.full((64, 8), 127, np.int8))
+    return product if (largest == 64 * 127**2).all() else None
 
 
-def _one_node(
-    node: onnx.NodeProto,
+def _session_of(
+    nodes: list[onnx.NodeProto],
     inputs: list[onnx.ValueInfoProto],
     output: onnx.ValueInfoProto,
     device: Device,
     *constants: onnx.TensorProto,
 ) -> ort.InferenceSession:
-    graph = onnx.helper.make_graph([node], "", inputs, [output], constants)
+    graph = onnx.helper.make_graph(nodes, "", inputs, [output], constants)
     model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
     return open_session(model.SerializeToString(), device)
 

@@ -43,7 +43,7 @@ class SiteSolver:
         if site.is_table:
             gram.add_to_diagonal(LOOKUP_SHARE * gram.energy.mean())
         else:
-            self.gains = as_stored(algorithm.gains(gram, list(matrices.values()), grid, device), site)
+            self.gains = as_stored(algorithm.gains(gram, list(matrices.values()), grid), site)
         sizes = {weight.grid.block_size for weight in site.weights}
         self._solvers = {size: algorithm.Solver(gram, self.gains, size, device, **options) for size in sizes}
 

@@ -132,7 +132,7 @@ def test_damping_is_raised_when_the_factor_fails():
         np.linalg.cholesky(np.tril(H) + np.tril(H, -1).T + 0.3 * np.eye(32))
     W = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
     gram = Gram(32)
-    gram.H[:], gram.tokens = H, 1000
+    gram.H[:], gram.energy, gram.tokens = H, H.diagonal(), 1000
     solved = gptq.Solver(gram, np.ones(32, np.float32), 32).quantize(W, Grid(8, 32, False, FP32))
     np.testing.assert_allclose(values(solved, 32), W, atol=0.1)
 
