@@ -8,12 +8,13 @@ import onnx_ir as ir
 
 from pipeline import gate, reporting, tuning
 from pipeline.checkpoints import Checkpoints
+from pipeline.comparison import compare_with
 from pipeline.costs import Workload
 from pipeline.mixing import Mixer, Widths
 from pipeline.naming import Naming
 from pipeline.operator_sensitivity import operators_by_harm
 from pipeline.plan import Plan, Planner
-from pipeline.report import Mix, Report, Tuning, Validation
+from pipeline.report import Mix, Report, Tuning, Validation, finite
 from pipeline.samples import Samples
 from pipeline.sensitivity import losses_of
 from pipeline.sequential import Corrector
@@ -21,6 +22,7 @@ from pipeline.settings import Job
 from pipeline.source import Source
 from pipeline.stage import Crew
 from pipeline.stitch import stitch
+from pipeline.stitched import Stitched
 from pipeline.storage import Folder
 from pipeline.version import __version__
 from pipeline.wave import solve_shards
@@ -53,15 +55,16 @@ class Builder:
         self._solve(plan)
         tuned = self._tune() if job.tuned else None
         if self.planner.mixer:
-            stitched, kept, mix, validation = self._mix(self.planner.mixer, plan)
+            stitched, mix, validation = self._mix(self.planner.mixer, plan)
         else:
             if self.planner.scheme:
                 plan = self._plan(measured=self._measured(tuned.returned if tuned else ()))
-            stitched, kept = self._stitch(plan, stored.staging)
+            stitched = self._stitch(plan, stored.staging)
         if tuned and (unmet := tuning.failure_of(tuned)):
-            validation = gate.failed_tuning(job, self.samples.tried_on(job), stored.tuning, stitched, self.crew, unmet)
+            total = compare_with(stored.tuning, stitched, self.crew, "Tuning")
+            validation = gate.not_reached(job, self.samples, stitched, total, unmet)
         if job.validate and validation is None:
-            validation = gate.validate(job, self.samples, stored.reference, stitched, stored.solutions, self.crew)
+            validation = gate.validate(job, self.samples, stitched, stored, self.solved, self.crew)
         findings = self._findings()
         peaks = {} if self.planner.halves else findings.peaks
         return Report(
@@ -70,7 +73,7 @@ class Builder:
             status="unvalidated" if validation is None else "passed" if validation.passed else "failed",
             settings=reporting.settings_of(job),
             source_bytes=self.source.size,
-            output_bytes=sum(file.bytes for file in stitched.files.values()),
+            output_bytes=stitched.size,
             seconds=round(time.monotonic() - started, 3),
             calibration=reporting.tokens_of(self.samples.calibration),
             tuning=reporting.tokens_of(self.samples.tuning),
@@ -81,12 +84,12 @@ class Builder:
             mix=mix,
             accuracy_tuning=tuned,
             timeline=self.crew.timeline.shifts,
-            kept_in_fp32=kept,
+            kept_in_fp32=stitched.kept_in_fp32,
             fp16_overflows={name: peak for name, peak in peaks.items() if peak and peak > OVERFLOW},
             files=dict(stitched.files) if validation is None or validation.passed else {},
         )
 
-    def _mix(self, mixer: Mixer, plan: Plan) -> tuple[gate.Stitched, list[str], Mix, Validation | None]:
+    def _mix(self, mixer: Mixer, plan: Plan) -> tuple[Stitched, Mix, Validation | None]:
         """As `_stitch`, with what was chosen, and the failure if no mix meets the target."""
         job, stored, widths = self.job, self.stored, self._choose(mixer, plan)
         # The trials were of the parallel candidates, which stand in if solving again misses the target.
@@ -94,18 +97,18 @@ class Builder:
             stored.turn_to(widths if schedule == "sequential" else None)
             plan = self._plan(widths, is_parallel=schedule == "parallel")
             self._solve(plan)
-            stitched, kept = self._stitch(plan, stored.staging)
+            stitched = self._stitch(plan, stored.staging)
             if job.target_kl is None:
-                return stitched, kept, mixer.mix(widths), None
-            total = gate.compare_with(stored.tuning, stitched, self.crew, "Tuning")
-            mix = mixer.mix(widths, gate.finite(total.mean_kl))
+                return stitched, mixer.mix(widths), None
+            total = compare_with(stored.tuning, stitched, self.crew, "Tuning")
+            mix = mixer.mix(widths, finite(total.mean_kl))
             if total.mean_kl <= job.target_kl:
-                return stitched, kept, mix, None
+                return stitched, mix, None
         failure = (
             f"no mix of widths meets --target-kl {job.target_kl:g}: the widest gives {total.mean_kl:.4g} on the tuning "
             "rows. Raise it, or try --head-bits float and --accuracy-level 0"
         )
-        return stitched, kept, mix, gate.figures(total, self.samples.tuning, "tuning rows", job.target_kl or 0, failure)
+        return stitched, mix, gate.not_reached(job, self.samples, stitched, total, failure)
 
     def _plan(self, widths: Widths | None = None, measured: Measured | None = None, is_parallel: bool = False) -> Plan:
         planner = Planner(replace(self.job, schedule="parallel") if is_parallel else self.job, self.source, widths)
@@ -142,8 +145,8 @@ class Builder:
         losses = losses_of(plan, rows, self.source.folder, stored.solutions, stored.staging / "weighing", self.crew)
 
         def trial(widths: Widths) -> float:
-            stitched, _ = self._stitch(self._plan(widths, is_parallel=True), stored.staging / "trial")
-            kl = gate.compare_with(stored.tuning, stitched, self.crew, "Tuning").mean_kl
+            stitched = self._stitch(self._plan(widths, is_parallel=True), stored.staging / "trial")
+            kl = compare_with(stored.tuning, stitched, self.crew, "Tuning").mean_kl
             stitched.folder.remove_all()
             self.crew.progress.say(f"Trial: {mixer.mix(widths).mean_bits:.2f} bits give a KL of {kl:.4g}")
             return kl
@@ -160,15 +163,22 @@ class Builder:
             scales = Scales(plan_with(()), self.source.folder, stored.solutions, stored.staging / "weighing", self.crew)
             return operators_by_harm(scales, self.samples.calibration, self._findings().ranges)
 
-        def build(floats: Collection[str]) -> gate.Stitched:
-            return self._stitch(plan_with(floats), stored.staging / "trial")[0]
+        def build(floats: Collection[str]) -> Stitched:
+            return self._stitch(plan_with(floats), stored.staging / "trial")
 
         return self.tuner.tune(build, harms, stored.tuning, self.crew)
 
-    def _stitch(self, plan: Plan, folder: Folder) -> tuple[gate.Stitched, list[str]]:
-        """Also returns the values that had to stay fp32."""
+    def _stitch(self, plan: Plan, folder: Folder) -> Stitched:
         peaks = self._findings().peaks
         narrowed, kept = halving.halve(plan.quantized[0], peaks) if self.planner.halves else (set(), [])
         files = stitch(plan, self._origins(), self.solved.values(), narrowed, self.naming, folder, self.crew)
-        is_bf16 = self.planner.float_type == ir.DataType.BFLOAT16
-        return gate.Stitched(self.job, plan, self.source, folder, files, self.naming.graphs, is_bf16), kept
+        return Stitched(
+            plan=plan,
+            source=self.source,
+            folder=folder,
+            files=files,
+            graphs=self.naming.graphs,
+            qdq_level=self.job.accuracy_level or 1,
+            is_bf16=self.planner.float_type == ir.DataType.BFLOAT16,
+            kept_in_fp32=kept,
+        )

@@ -20,11 +20,11 @@ from algorithms.tiles import tiles
 from pipeline import machine, trials
 from pipeline.exam import Exam, set_exam
 from pipeline.finding import find_graphs
-from pipeline.gate import finite
 from pipeline.isolation import isolated
 from pipeline.plan import decoder_of
 from pipeline.progress import Progress
 from pipeline.ranking import Evaluation, Score, ranked
+from pipeline.report import finite
 from pipeline.samples import SHORTEST_ROW, Rows, count_tokens, cut_into_rows, row_length, take_tokens
 from pipeline.settings import GATE_TOKENS, Job
 from pipeline.source import Source, open_source

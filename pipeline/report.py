@@ -1,10 +1,16 @@
 """The content of `report.json`. It holds no path, URL or calibration text, since it travels with the model."""
 
+import math
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 REPORT_FILE = "report.json"
+
+
+def finite(value: float) -> float | None:
+    """A figure as JSON can hold it."""
+    return value if math.isfinite(value) else None
 
 
 class Section(BaseModel):

@@ -1,20 +1,19 @@
 """The gate's first check: each stitched shard must be what its solve made, whatever its width."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx_ir as ir
 
 from pipeline import costs
 from pipeline.context import Context
 from pipeline.fleet import Cost
-from pipeline.plan import Plan
-from pipeline.report import ShardCheck
+from pipeline.plan import Part
+from pipeline.report import ShardCheck, finite
 from pipeline.stage import Crew
+from pipeline.stitched import Stitched
 from pipeline.storage import Folder
-from pipeline.store import Solutions
+from pipeline.store import Solution, Solutions
 from shards import graph
 from shards.extraction import Extractor
 from shards.layout import layout
@@ -25,7 +24,7 @@ from shards.tensors import Reader, Stored
 TOLERANCE, FLOAT_NOISE = 0.1, 1e-7
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckTask:
     """Weights are probed. What no probe reaches, such as folded norms and experts, is compared byte for byte."""
 
@@ -40,24 +39,24 @@ class CheckTask:
     in_wave: bool = False
 
     def run(self, context: Context) -> ShardCheck:
-        solutions = Reader(self.solutions)
-        errors = [probe.error(Reader(self.stitched), solutions, context.cpu) for probe in self.probes]
-        is_intact = all(is_copy(*pair, Reader(self.stitched), solutions) for pair in self.copies)
-        predicted, measured = (sum(values) / max(1, len(values)) for values in (self.predicted, errors))
+        stitched, solutions = Reader(self.stitched), Reader(self.solutions)
+        errors = [probe.error(stitched, solutions, context.cpu) for probe in self.probes]
+        is_intact = all(is_copy(*pair, stitched, solutions) for pair in self.copies)
         return ShardCheck(
             shard=self.number,
-            predicted=predicted,
-            measured=measured if is_intact and math.isfinite(measured) else None,
+            predicted=_mean(self.predicted),
+            measured=finite(_mean(errors)) if is_intact else None,
             passed=is_intact and np.allclose(errors, self.predicted, rtol=TOLERANCE, atol=FLOAT_NOISE),
         )
 
 
-def check_shards(plan: Plan, view: ir.Model, folder: Folder, solutions: Solutions, crew: Crew) -> list[ShardCheck]:
-    """`view` is the stitched graph, whose data is in `folder`."""
-    extractor, initializers, tasks = Extractor(view), view.graph.initializers, []
-    for number, part in enumerate(part for part in plan.parts if part.shard.weights):
-        solution = solutions.get(part.span)
-        tensors, predicted = solution.tensors, solution.findings.predicted
+def check_shards(
+    stitched: Stitched, solutions: Solutions, solved: Mapping[range, Solution], crew: Crew
+) -> list[ShardCheck]:
+    plan, extractor, initializers = stitched.plan, Extractor(stitched.view), stitched.view.graph.initializers
+
+    def task_for(number: int, part: Part) -> CheckTask:
+        tensors, predicted = solved[part.span].tensors, solved[part.span].findings.predicted
         weights = [weight for weight in part.shard.weights if not weight.experts and weight.label in predicted]
         probes = [
             Probe(w, extractor.extract(w.ends[:1], w.ends[1:]), tensors[result_key("witness", w.label)])
@@ -70,6 +69,20 @@ def check_shards(plan: Plan, view: ir.Model, folder: Folder, solutions: Solution
             if key in unprobed and name in initializers
         ]
         cost = costs.probe_cost(part.shard)
-        cost, errors = replace(cost, memory=min(cost.memory, plan.worker_bytes)), [predicted[w.label] for w in weights]
-        tasks.append(CheckTask(f"shard {number}", cost, number, probes, errors, copies, folder, solutions))
-    return crew.run("Checking", tasks)
+        return CheckTask(
+            label=f"shard {number}",
+            cost=replace(cost, memory=min(cost.memory, plan.worker_bytes)),
+            number=number,
+            probes=probes,
+            predicted=[predicted[weight.label] for weight in weights],
+            copies=copies,
+            stitched=stitched.data_folder,
+            solutions=solutions,
+        )
+
+    parts = (part for part in plan.parts if part.shard.weights)
+    return crew.run("Checking", [task_for(number, part) for number, part in enumerate(parts)])
+
+
+def _mean(errors: Sequence[float]) -> float:
+    return sum(errors) / max(1, len(errors))

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 
-from pipeline import gate
-from pipeline.report import Trial, Tuning
+from pipeline.comparison import compare_with
+from pipeline.report import Trial, Tuning, finite
 from pipeline.settings import Job
 from pipeline.stage import Crew
+from pipeline.stitched import Stitched
 from pipeline.storage import Folder
 from pipeline.wave import Route
 from shards.errors import InputError
@@ -38,7 +39,7 @@ class Tuner:
 
     def tune(
         self,
-        build: Callable[[list[str]], gate.Stitched],
+        build: Callable[[list[str]], Stitched],
         harms_of: Callable[[], Mapping[str, float]],
         rows: Route,
         crew: Crew,
@@ -48,22 +49,22 @@ class Tuner:
 
         def is_enough(count: int) -> bool:
             stitched = build(list(ranked())[:count] if count else [])
-            score, size = self._score(stitched, rows, crew), sum(file.bytes for file in stitched.files.values())
+            score = self._score(stitched, rows, crew)
             stitched.folder.remove_all()
             loss = (self._float_score - score) / (abs(self._float_score) or 1)
             trials[count] = Trial(
                 number=len(trials) + 1,
                 float_operators=count,
-                score=gate.finite(score),
-                loss=gate.finite(loss),
-                bytes=size,
+                score=finite(score),
+                loss=finite(loss),
+                bytes=stitched.size,
                 met=math.isfinite(loss) and loss <= job.max_loss + TOLERANCE,
             )
             crew.progress.say(f"Trial {len(trials)}: {count} operators in float give {score:.4g}, a loss of {loss:.2%}")
             return trials[count].met
 
         if not is_enough(0) and job.max_trials > 1:
-            fewest(len(ranked()) - 1, job.max_trials - 1, is_enough)
+            fewest(len(ranked()) - 1, job.max_trials - 1, is_enough)  # for the trials that it leaves behind
         by_merit = sorted(trials.values(), key=_merit)
         count = by_merit[0].float_operators
         return Tuning(
@@ -74,11 +75,10 @@ class Tuner:
             trials=by_merit,
         )
 
-    def _score(self, stitched: gate.Stitched, rows: Route, crew: Crew) -> float:
+    def _score(self, stitched: Stitched, rows: Route, crew: Crew) -> float:
         if self._job.metric:
-            folder, files, graphs = stitched.whole
-            return metric_of(self._job, folder, files, list(graphs))
-        found = gate.compare_with(rows, stitched, crew, "Tuning")
+            return metric_of(self._job, *stitched.whole)
+        found = compare_with(rows, stitched, crew, "Tuning")
         if not found.labels:
             raise InputError(f"No sample has a label of 0 or more in {self._job.labels!r}. Check --labels.")
         self._float_score = found.reference_accuracy
@@ -117,4 +117,6 @@ def failure_of(tuning: Tuning) -> str | None:
 
 def _merit(trial: Trial) -> tuple[bool, float, int]:
     """Those that meet the target come first, the most quantized leading; then the others, the closest leading."""
-    return not trial.met, 0 if trial.met else math.inf if trial.loss is None else trial.loss, trial.float_operators
+    if trial.met:
+        return False, 0, trial.float_operators
+    return True, math.inf if trial.loss is None else trial.loss, trial.float_operators

@@ -2,9 +2,9 @@ import shutil
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from pipeline import gate
+from pipeline import whole_checks
 from pipeline.prompts import PROMPTS
-from pipeline.tasks import GENERATED_TOKENS
+from pipeline.whole_tasks import GENERATED_TOKENS
 from tests import graphs
 from tests.helpers import logits, run
 
@@ -32,7 +32,7 @@ def test_the_report_shows_each_models_greedy_text(tmp_path, out):
 
 def test_a_large_float_model_is_not_loaded(model, tmp_path, out, monkeypatch):
     with_tokenizer(model, tmp_path / "m")
-    monkeypatch.setattr(gate, "LARGEST_FLOAT_SAMPLED", 1000)
+    monkeypatch.setattr(whole_checks, "LARGEST_FLOAT_SAMPLED", 1000)
     assert [sample.original for sample in run(tmp_path / "m", out, method="rtn").validation.generations] == [None] * 3
 
 

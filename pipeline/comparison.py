@@ -1,0 +1,119 @@
+"""The comparing wave: shards cut from the stitched files, against the float model's last hidden states."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from algorithms.divergence import Divergence
+from algorithms.fidelity import Fidelity
+from pipeline import costs
+from pipeline.context import Context, arriving
+from pipeline.fleet import Cost
+from pipeline.shard_task import Pass, ShardTask
+from pipeline.stage import Crew
+from pipeline.stitched import Stitched
+from pipeline.storage import Folder
+from pipeline.store import IDS, NUMBERS, Lane, Row
+from pipeline.wave import Route
+from shards import comparing
+from shards.decoder import Decoder
+from shards.extraction import Extractor
+from shards.runtime import Runner
+from shards.signature import Signature
+from shards.spec import Program, Shard
+from shards.tensors import Reader
+
+
+@dataclass(frozen=True)
+class Head:
+    """A model's last shard, and the lane that brings its input."""
+
+    program: Program
+    decoder: Decoder
+    weights: Folder
+    lane: Lane
+
+
+@dataclass(frozen=True)
+class CompareTask:
+    """The end of the wave: both models' last shards, each on its own activations."""
+
+    label: str
+    cost: Cost
+    span: range
+    original: Head
+    quantized: Head
+    in_wave: bool = True
+
+    def run(self, context: Context) -> Divergence | Fidelity:
+        original, quantized = (
+            Runner(head.program, head.decoder, Reader(head.weights), context.cpu, quantized=head is self.quantized)
+            for head in (self.original, self.quantized)
+        )
+        runners, decoder = (original, quantized), self.original.decoder
+        divergence, fidelity = Divergence(), Fidelity()
+        with (
+            arriving(self.original.lane, self.span.start, context) as expected,
+            arriving(self.quantized.lane, self.span.start, context) as actual,
+        ):
+            for batches in zip(expected, actual, strict=True):
+                for rows in zip(*batches, strict=True):
+                    context.check()
+                    ids, carried = rows[0][IDS], tuple(map(_activations, rows))
+                    if isinstance(decoder, Signature):
+                        fidelity += comparing.compare_last_shards(ids, runners, carried, decoder.output)
+                    else:
+                        threads = context.cpu.threads
+                        divergence += comparing.compare_heads(ids[0], runners, carried, decoder.output, threads)
+        return fidelity if isinstance(decoder, Signature) else divergence
+
+
+def compare_with(reference: Route, stitched: Stitched, crew: Crew, title: str) -> Any:
+    """Gives a `Divergence` for a language model, and a `Fidelity` for any other."""
+    plan = stitched.plan
+    assert plan.decoder is not None
+    *body, head = plan.parts
+    extractor = Extractor(stitched.view, stitched.qdq_level)
+    lane = Lane(stitched.folder / "activations", reference.lane.batches)
+    lane.fill(reference.batches)
+
+    def quantized(shard: Shard) -> Program:
+        return extractor.extract(shard.takes, shard.gives)
+
+    tasks: list[ShardTask | CompareTask] = []
+    for index, part in enumerate(body):
+        shard = replace(part.shard, program=quantized(part.shard))
+        cost = costs.quantized_run_cost(shard, plan.load)
+        tasks.append(
+            ShardTask(
+                label=f"shard {index}",
+                cost=replace(cost, memory=min(cost.memory, plan.worker_bytes)),
+                span=part.span,
+                shard=shard,
+                weights=stitched.data_folder,
+                decoder=stitched.decoder,
+                passes=[Pass(lane, calibrates=False, hands_on=True)],
+                solutions=None,
+                quantized=True,
+            )
+        )
+    tasks.append(
+        CompareTask(
+            label="the head",
+            cost=costs.comparison_cost(head.shard, plan.load),
+            span=head.span,
+            original=Head(head.shard.program, plan.decoder, stitched.source.folder, reference.lane),
+            quantized=Head(quantized(head.shard), stitched.decoder, stitched.data_folder, lane),
+        )
+    )
+
+    def discard_input(task: ShardTask | CompareTask) -> None:
+        lane.discard(task.span.start)
+
+    def has_input(task: ShardTask | CompareTask) -> bool:
+        return lane.is_complete(task.span.start) and reference.lane.is_complete(head.span.start)
+
+    return crew.run(title, tasks, discard_input, has_input)[-1]
+
+
+def _activations(row: Row) -> Row:
+    return {name: value for name, value in row.items() if name not in (IDS, NUMBERS)}
