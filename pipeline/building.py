@@ -26,7 +26,7 @@ from pipeline.stitched import Stitched
 from pipeline.storage import Folder
 from pipeline.version import __version__
 from pipeline.wave import solve_shards
-from pipeline.weighing import Scales
+from pipeline.weighing import Weigher
 from shards import halving
 from shards.measures import Measured
 from shards.spec import Findings
@@ -142,7 +142,7 @@ class Builder:
 
     def _choose(self, mixer: Mixer, plan: Plan) -> Widths:
         stored, rows = self.stored, self.samples.tuning or self.samples.calibration
-        losses = losses_of(plan, rows, self.source.folder, stored.solutions, stored.staging / "weighing", self.crew)
+        losses = losses_of(self._weigher(plan), rows)
 
         def trial(widths: Widths) -> float:
             stitched = self._stitch(self._plan(widths, is_parallel=True), stored.staging / "trial")
@@ -160,13 +160,22 @@ class Builder:
             return self._plan(measured=self._measured(floats))
 
         def harms() -> dict[str, float]:
-            scales = Scales(plan_with(()), self.source.folder, stored.solutions, stored.staging / "weighing", self.crew)
-            return operators_by_harm(scales, self.samples.calibration, self._findings().ranges)
+            return operators_by_harm(self._weigher(plan_with(())), self.samples.calibration, self._findings().ranges)
 
         def build(floats: Collection[str]) -> Stitched:
             return self._stitch(plan_with(floats), stored.staging / "trial")
 
         return self.tuner.tune(build, harms, stored.tuning, self.crew)
+
+    def _weigher(self, plan: Plan) -> Weigher:
+        return Weigher(
+            plan=plan,
+            weights=self.source.folder,
+            solutions=self.stored.solutions,
+            solved=self.solved,
+            scratch=self.stored.staging / "weighing",
+            crew=self.crew,
+        )
 
     def _stitch(self, plan: Plan, folder: Folder) -> Stitched:
         peaks = self._findings().peaks

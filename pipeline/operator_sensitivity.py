@@ -7,9 +7,8 @@ import numpy as np
 from algorithms.fidelity import compare_outputs
 from pipeline.context import Context
 from pipeline.samples import Rows, are_tensors, take_tokens
-from pipeline.sensitivity import first_tokens
 from pipeline.store import IDS, Row
-from pipeline.weighing import Scales, WeighingTask
+from pipeline.weighing import Weigher, WeighingTask
 from shards import disturbing
 from shards.disturbing import Rounding
 from shards.runtime import Runner
@@ -20,16 +19,17 @@ POSITIONS, MOST_SAMPLES = 1024, 32
 WORST = 1e9
 
 
-def operators_by_harm(scales: Scales, rows: Rows, ranges: Mapping[str, Sequence[float]]) -> dict[str, float]:
+def operators_by_harm(weigher: Weigher, rows: Rows, ranges: Mapping[str, Sequence[float]]) -> dict[str, float]:
     """The relative squared error that each quantized operator puts into the main output, the largest first."""
-    plan, outcome = scales.plan, scales.plan.activations
+    outcome = weigher.plan.activations
     if outcome is None:  # a method for weights alone has no operator to return without solving again
         return {}
-    if (harms := scales.solutions.recall("operators")) is None:
+    if (harms := weigher.solutions.recall("operators")) is None:
         quantized = outcome.integer_weights | outcome.quantized.keys()
-        few = take_tokens(iter(rows[:MOST_SAMPLES]), POSITIONS) if are_tensors(rows) else first_tokens(rows, plan)
-        sums = scales.weigh(RoundingTask, lambda shard: disturbing.roundings(shard, quantized, ranges), few)
-        scales.solutions.remember("operators", harms := {name: total / len(few) for name, total in sums.items()})
+        few = take_tokens(iter(rows[:MOST_SAMPLES]), POSITIONS) if are_tensors(rows) else weigher.opening_rows(rows)
+        sums = weigher.weigh(RoundingTask, lambda shard: disturbing.roundings(shard, quantized, ranges), few)
+        harms = {name: total / len(few) for name, total in sums.items()}
+        weigher.solutions.remember("operators", harms)
     return dict(sorted(harms.items(), key=lambda entry: -entry[1]))
 
 
@@ -39,7 +39,7 @@ class RoundingTask(WeighingTask):
         runner = Runner(disturbing.exposed(program, change), self.decoder, reader, device)
         rows = [row | self._errors(change, runner.run(row[IDS], row, list(change.ranges))[0]) for row in rows]
         substitutes = self._rounded(change.weight, reader)
-        runner = Runner(disturbing.disturbed(program, change), self.decoder, reader, device, False, substitutes)
+        runner = Runner(disturbing.disturbed(program, change), self.decoder, reader, device, substitutes=substitutes)
         return self.through(runner, rows, context)
 
     def distance(self, expected: Row, actual: Row, context: Context) -> float:
@@ -51,8 +51,8 @@ class RoundingTask(WeighingTask):
         assert self.shard.scheme is not None
         grid, errors = self.shard.scheme.grid, {}
         for name, span in change.ranges.items():
-            smoothing = self.tensors.get(result_key("gains", name))
-            gains = Reader(self.solutions).raw(smoothing).view(np.float32) if smoothing else np.float32(1)
+            is_smoothed = result_key("gains", name) in self.tensors
+            gains = self.solved_bytes("gains", name).view(np.float32) if is_smoothed else np.float32(1)
             smoothed = values[name] / gains
             scale = grid.fit(*(span or (smoothed.min(initial=0), smoothed.max(initial=0))))
             errors[disturbing.error_of(name)] = np.asarray((grid.rounded(smoothed, *scale) - smoothed) * gains)

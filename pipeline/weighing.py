@@ -9,21 +9,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from pipeline import costs
 from pipeline.context import Context, arriving
 from pipeline.fleet import Cost
 from pipeline.plan import Plan
-from pipeline.samples import Rows, count_tokens
+from pipeline.samples import SHORTEST_ROW, Rows, count_tokens
 from pipeline.stage import Crew
 from pipeline.storage import Folder
-from pipeline.store import IDS, NUMBERS, Lane, Row, Solutions, in_batches
+from pipeline.store import IDS, NUMBERS, Lane, Row, Solution, Solutions, in_batches
 from shards.decoder import Decoder
 from shards.runtime import Runner
-from shards.spec import Shard
+from shards.spec import Shard, result_key
 from shards.tensors import Reader, Stored
 
+TOKENS = 512
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class WeighingTask(ABC):
     label: str
     cost: Cost
@@ -58,43 +62,67 @@ class WeighingTask(ABC):
         context.check()
         return [runner.run(row[IDS], row, [IDS, NUMBERS, *self.shard.gives])[0] for row in rows]
 
+    def solved_bytes(self, part: str, owner: str) -> np.ndarray:
+        return Reader(self.solutions).raw(self.tensors[result_key(part, owner)])
+
     def _outputs(self, context: Context) -> Iterator[list[Row]]:
-        reader, first = Reader(self.weights), None
+        reader, first = Reader(self.weights), list[Row]()
         runner = Runner(self.shard.program, self.decoder, reader, context.device)
         with arriving(self.lane, self.span.start, context) as batches:
             for rows in batches:
                 first = first or rows
                 yield self.through(runner, rows, context)
-        del runner
+        del runner  # its session makes room for those of the changes
         for change in self.changes:
-            yield self.changed(change, first or [], reader, context)
+            yield self.changed(change, first, reader, context)
 
 
-@dataclass(frozen=True)
-class Scales:
-    """Where a weighing runs."""
-
+@dataclass(frozen=True, kw_only=True)
+class Weigher:
     plan: Plan
     weights: Folder
     solutions: Solutions
+    solved: Mapping[range, Solution]
     scratch: Folder
     crew: Crew
+
+    def opening_rows(self, rows: Rows) -> Rows:
+        """The first `TOKENS` tokens or, for a model of fixed length, the first row."""
+        assert self.plan.decoder is not None
+        taken, room = [], self.plan.decoder.fixed_length or TOKENS
+        for row in rows:
+            if room < SHORTEST_ROW:
+                break
+            taken.append(row[:room])
+            room -= len(row)
+        return taken
 
     def weigh(
         self, kind: type[WeighingTask], changes_of: Callable[[Shard], Mapping[str, Any]], rows: Rows
     ) -> dict[str, float]:
         """The distance that each named change makes on `rows`."""
-        plan, lane, names, tasks = self.plan, Lane(self.scratch, 1), list[str](), []
+        plan, names, tasks = self.plan, list[str](), []
         assert plan.decoder is not None
-        lane.fill([[row for batch in in_batches(rows) for row in batch]])
+        Lane(self.scratch, 1).fill([[row for batch in in_batches(rows) for row in batch]])
         for index, part in enumerate(plan.parts):
-            lane, changes = replace(lane, batches=1 + len(names)), changes_of(part.shard)
+            changes, batches_in = changes_of(part.shard), 1 + len(names)
             names += changes
             cost = costs.shard_cost(part.shard, count_tokens(rows) * (1 + len(names)), False, plan.load)
-            tensors = self.solutions.get(part.span).tensors if part.shard.has_results else {}
-            places = self.weights, self.solutions, tensors, plan.decoder, lane, part is plan.parts[-1]
-            cost = replace(cost, memory=plan.worker_bytes)
-            tasks.append(kind(f"shard {index}", cost, part.span, part.shard, list(changes.values()), *places))
+            tasks.append(
+                kind(
+                    label=f"shard {index}",
+                    cost=replace(cost, memory=plan.worker_bytes),
+                    span=part.span,
+                    shard=part.shard,
+                    changes=list(changes.values()),
+                    weights=self.weights,
+                    solutions=self.solutions,
+                    tensors=self.solved[part.span].tensors if part.shard.has_results else {},
+                    decoder=plan.decoder,
+                    lane=Lane(self.scratch, batches_in),
+                    is_last=part is plan.parts[-1],
+                )
+            )
         distances = self.crew.run(
             "Weighing",
             tasks,
