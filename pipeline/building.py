@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import onnx_ir as ir
 
+from algorithms.divergence import Divergence
 from pipeline import gate, reporting, tuning
 from pipeline.checkpoints import Checkpoints
 from pipeline.comparison import compare_with
@@ -14,7 +16,7 @@ from pipeline.mixing import Mixer, Widths
 from pipeline.naming import Naming
 from pipeline.operator_sensitivity import operators_by_harm
 from pipeline.plan import Plan, Planner
-from pipeline.report import Mix, Report, Tuning, Validation, finite
+from pipeline.report import Report, Tuning, finite
 from pipeline.samples import Samples
 from pipeline.sensitivity import losses_of
 from pipeline.sequential import Corrector
@@ -23,7 +25,7 @@ from pipeline.source import Source
 from pipeline.stage import Crew
 from pipeline.stitch import stitch
 from pipeline.stitched import Stitched
-from pipeline.storage import Folder
+from pipeline.store import Solution, key_of
 from pipeline.version import __version__
 from pipeline.wave import solve_shards
 from pipeline.weighing import Weigher
@@ -36,7 +38,7 @@ from shards.tensors import Reader
 OVERFLOW = 1.01 * halving.FP16_MAX  # a masked score is the lowest fp16 value, give or take
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Builder:
     job: Job
     source: Source
@@ -46,25 +48,30 @@ class Builder:
     stored: Checkpoints
     tuner: tuning.Tuner
     load: Workload
-    limit: int  # the memory that shards are cut to
+    shard_memory: int  # what shards are cut to fit
     crew: Crew
+    _solved: dict[range, Solution] = field(init=False, default_factory=dict)
+    _staged: Stitched | None = field(init=False, default=None)  # the one model that the staging folder holds
+    _staged_widths: Widths | None = field(init=False, default=None)  # if that is a mix of the candidates
 
     def build(self, plan: Plan, resumed: Collection[range], started: float) -> Report:
         """Leaves the model in the staging folder. The report lists its files, but not yet their companions."""
-        job, stored, mix, validation = self.job, self.stored, None, None
+        job, stored, mix, tuned, validation = self.job, self.stored, None, None, None
         self._solve(plan)
-        tuned = self._tune() if job.tuned else None
-        if self.planner.mixer:
-            stitched, mix, validation = self._mix(self.planner.mixer, plan)
+        if mixer := self.planner.mixer:
+            stitched, widths, total = self._mix(mixer, plan)
+            mix = mixer.mix(widths, finite(total.mean_kl))
+            if unmet := mixer.failure_of(total.mean_kl):
+                validation = gate.not_reached(job, self.samples, stitched, total, unmet)
         else:
+            tuned = self._tune() if job.tuned else None
             if self.planner.scheme:
                 plan = self._plan(measured=self._measured(tuned.returned if tuned else ()))
-            stitched = self._stitch(plan, stored.staging)
-        if tuned and (unmet := tuning.failure_of(tuned)):
-            total = compare_with(stored.tuning, stitched, self.crew, "Tuning")
-            validation = gate.not_reached(job, self.samples, stitched, total, unmet)
+            stitched = self._stitch(plan)
+            if tuned and (unmet := tuning.failure_of(tuned)):
+                validation = gate.not_reached(job, self.samples, stitched, self._try_out(stitched), unmet)
         if job.validate and validation is None:
-            validation = gate.validate(job, self.samples, stitched, stored, self.solved, self.crew)
+            validation = gate.validate(job, self.samples, stitched, stored, self._solved, self.crew)
         findings = self._findings()
         peaks = {} if self.planner.halves else findings.peaks
         return Report(
@@ -78,7 +85,7 @@ class Builder:
             calibration=reporting.tokens_of(self.samples.calibration),
             tuning=reporting.tokens_of(self.samples.tuning),
             validation=validation,
-            shards=reporting.shard_results(stitched.plan, self.solved, resumed),
+            shards=reporting.shard_results(stitched.plan, self._solved, resumed),
             float_weights=stitched.plan.float_weights,
             activations=reporting.activations_of(job, stitched.plan, findings),
             mix=mix,
@@ -89,39 +96,51 @@ class Builder:
             files=dict(stitched.files) if validation is None or validation.passed else {},
         )
 
-    def _mix(self, mixer: Mixer, plan: Plan) -> tuple[Stitched, Mix, Validation | None]:
-        """As `_stitch`, with what was chosen, and the failure if no mix meets the target."""
-        job, stored, widths = self.job, self.stored, self._choose(mixer, plan)
-        # The trials were of the parallel candidates, which stand in if solving again misses the target.
-        for schedule in dict.fromkeys([job.schedule, "parallel"]):
-            stored.turn_to(widths if schedule == "sequential" else None)
-            plan = self._plan(widths, is_parallel=schedule == "parallel")
+    def _mix(self, mixer: Mixer, plan: Plan) -> tuple[Stitched, Widths, Divergence]:
+        """The chosen model, and how it does on the tuning rows. Those are only run if there is a target to meet."""
+        trials: dict[str, Divergence] = {}
+
+        def trial(widths: Widths) -> float:
+            total = trials[key_of(widths)] = self._try_out(self._stitch_candidates(widths))
+            self.crew.progress.say(f"Trial: {mixer.mix(widths).mean_bits:.2f} bits give a KL of {total.mean_kl:.4g}")
+            return float(total.mean_kl)
+
+        widths = mixer.choose(losses_of(self._weigher(plan), self.samples.tuning or self.samples.calibration), trial)
+        if self.job.schedule == "sequential":
+            self.stored.turn_to(widths)
+            sequential = self._plan(widths)
+            self._solve(sequential)
+            stitched = self._stitch(sequential)
+            total = self._try_out(stitched) if self.job.target_kl else Divergence()
+            if not mixer.failure_of(total.mean_kl):
+                return stitched, widths, total
+            # The trials were of the parallel candidates, which stand in if solving again misses the target.
+            self.stored.turn_to(None)
             self._solve(plan)
-            stitched = self._stitch(plan, stored.staging)
-            if job.target_kl is None:
-                return stitched, mixer.mix(widths), None
-            total = compare_with(stored.tuning, stitched, self.crew, "Tuning")
-            mix = mixer.mix(widths, finite(total.mean_kl))
-            if total.mean_kl <= job.target_kl:
-                return stitched, mix, None
-        failure = (
-            f"no mix of widths meets --target-kl {job.target_kl:g}: the widest gives {total.mean_kl:.4g} on the tuning "
-            "rows. Raise it, or try --head-bits float and --accuracy-level 0"
-        )
-        return stitched, mix, gate.not_reached(job, self.samples, stitched, total, failure)
+        return self._stitch_candidates(widths), widths, trials.get(key_of(widths), Divergence())
+
+    def _stitch_candidates(self, widths: Widths) -> Stitched:
+        if self._staged and self._staged_widths == widths:
+            return self._staged
+        stitched = self._stitch(self._plan(widths, is_parallel=True))
+        self._staged_widths = widths
+        return stitched
+
+    def _try_out(self, stitched: Stitched) -> Any:
+        return compare_with(self.stored.tuning, stitched, self.crew, "Tuning")
 
     def _plan(self, widths: Widths | None = None, measured: Measured | None = None, is_parallel: bool = False) -> Plan:
         planner = Planner(replace(self.job, schedule="parallel") if is_parallel else self.job, self.source, widths)
-        return planner.plan(self.load, self.limit, self.stored.solutions.spans(), measured)
+        return planner.plan(self.load, self.shard_memory, self.stored.solutions.spans(), measured)
 
     def _measured(self, floats: Collection[str] = ()) -> Measured:
         """What the rewrite of activations needs, with the nodes or weights named in `floats` left in float."""
-        tensors = {key: tensor for solution in self.solved.values() for key, tensor in solution.tensors.items()}
+        tensors = {key: tensor for solution in self._solved.values() for key, tensor in solution.tensors.items()}
         return Measured(self._findings(), tensors, self._origins(), floats)
 
     def _findings(self) -> Findings:
         findings = Findings()
-        for solution in self.solved.values():
+        for solution in self._solved.values():
             findings.update(solution.findings)
         return findings
 
@@ -138,50 +157,37 @@ class Builder:
             plan, self.source, stored.solutions, stored.calibration, [stored.reference, stored.tuning], self.crew
         )
         stored.calibration.lane.folder.remove_all()
-        self.solved = {part.span: stored.solutions.get(part.span) for part in plan.parts if part.shard.has_results}
-
-    def _choose(self, mixer: Mixer, plan: Plan) -> Widths:
-        stored, rows = self.stored, self.samples.tuning or self.samples.calibration
-        losses = losses_of(self._weigher(plan), rows)
-
-        def trial(widths: Widths) -> float:
-            stitched = self._stitch(self._plan(widths, is_parallel=True), stored.staging / "trial")
-            kl = compare_with(stored.tuning, stitched, self.crew, "Tuning").mean_kl
-            stitched.folder.remove_all()
-            self.crew.progress.say(f"Trial: {mixer.mix(widths).mean_bits:.2f} bits give a KL of {kl:.4g}")
-            return kl
-
-        return mixer.choose(losses, trial)
+        self._solved = {part.span: stored.solutions.get(part.span) for part in plan.parts if part.shard.has_results}
 
     def _tune(self) -> Tuning:
-        stored = self.stored
-
-        def plan_with(floats: Collection[str]) -> Plan:
-            return self._plan(measured=self._measured(floats))
-
         def harms() -> dict[str, float]:
-            return operators_by_harm(self._weigher(plan_with(())), self.samples.calibration, self._findings().ranges)
+            weigher = self._weigher(self._plan(measured=self._measured()))
+            return operators_by_harm(weigher, self.samples.calibration, self._findings().ranges)
 
         def build(floats: Collection[str]) -> Stitched:
-            return self._stitch(plan_with(floats), stored.staging / "trial")
+            return self._stitch(self._plan(measured=self._measured(floats)))
 
-        return self.tuner.tune(build, harms, stored.tuning, self.crew)
+        return self.tuner.tune(build, harms, self.stored.tuning, self.crew)
 
     def _weigher(self, plan: Plan) -> Weigher:
         return Weigher(
             plan=plan,
             weights=self.source.folder,
             solutions=self.stored.solutions,
-            solved=self.solved,
+            solved=self._solved,
             scratch=self.stored.staging / "weighing",
             crew=self.crew,
         )
 
-    def _stitch(self, plan: Plan, folder: Folder) -> Stitched:
-        peaks = self._findings().peaks
+    def _stitch(self, plan: Plan) -> Stitched:
+        """In place of any model before it, since the work store is sized for one."""
+        folder, peaks = self.stored.staging, self._findings().peaks
+        if self._staged:
+            folder.remove(self._staged.files)
         narrowed, kept = halving.halve(plan.quantized[0], peaks) if self.planner.halves else (set(), [])
-        files = stitch(plan, self._origins(), self.solved.values(), narrowed, self.naming, folder, self.crew)
-        return Stitched(
+        files = stitch(plan, self._origins(), self._solved.values(), narrowed, self.naming, folder, self.crew)
+        self._staged_widths = None
+        self._staged = Stitched(
             plan=plan,
             source=self.source,
             folder=folder,
@@ -191,3 +197,4 @@ class Builder:
             is_bf16=self.planner.float_type == ir.DataType.BFLOAT16,
             kept_in_fp32=kept,
         )
+        return self._staged

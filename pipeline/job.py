@@ -154,8 +154,19 @@ class _Run:
             plan = Planner(self.job, self.source).plan(self._load, limit, self.stored.solutions.spans())
 
     def _attempt(self, plan: Plan, crew: Crew, limit: int) -> Report:
-        parts = self.job, self.source, self.planner, self.samples, self.naming, self.stored, self.tuner
-        report = Builder(*parts, self._load, limit, crew).build(plan, self.solved_before, self.started)
+        builder = Builder(
+            job=self.job,
+            source=self.source,
+            planner=self.planner,
+            samples=self.samples,
+            naming=self.naming,
+            stored=self.stored,
+            tuner=self.tuner,
+            load=self._load,
+            shard_memory=limit,
+            crew=crew,
+        )
+        report = builder.build(plan, self.solved_before, self.started)
         self.stored.check_source()
         if report.validation and (failure := report.validation.failure):
             where = self.output.record_failure(report)

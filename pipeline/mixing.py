@@ -1,7 +1,8 @@
 """Mixed precision: choose each group's width, among candidates that are already solved."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable
 from functools import cache
 
 from algorithms import allocation
@@ -18,12 +19,14 @@ class Mixer:
     """The head and the token table have no group, so they keep `--head-bits` and are outside the mean."""
 
     def __init__(self, job: Job, weights: Iterable[Weight]) -> None:
-        self._job, self._sizes, self._choices = job, dict[str, int](), dict[str, tuple[int, ...]]()
+        self._job = job
+        self._sizes = Counter[str]()
+        self._choices: dict[str, tuple[int, ...]] = {}
         # A loss at 2 bits is extrapolated, and too rough to stake a budget on that does not need it.
         narrowest = 4 if (job.budget_bits or 0) >= 4 else 2
         for weight in weights:
             if weight.group:
-                self._sizes[weight.group] = self._sizes.get(weight.group, 0) + weight.k * weight.n
+                self._sizes[weight.group] += weight.k * weight.n
                 self._choices[weight.group] = tuple(b for b in weight.widths if b >= narrowest) or (weight.grid.bits,)
         if all(len(choices) == 1 for choices in self._choices.values()):
             raise InputError(
@@ -54,7 +57,17 @@ class Mixer:
         count = bisect_left(range(len(steps)), True, key=is_enough) if is_enough(len(steps)) else len(steps)
         return allocation.widths_after(losses, steps[:count])
 
-    def _losses(self, measured: Mapping[str, Mapping[int, float]]) -> Losses:
+    def failure_of(self, kl: float) -> str | None:
+        """What to say if the chosen mix, whose KL on the tuning rows this is, misses a target."""
+        if (target := self._job.target_kl) is None or kl <= target:
+            return None
+        return (
+            f"no mix of widths meets --target-kl {target:g}: the widest gives {kl:.4g} on the tuning rows. "
+            "Raise it, or try --head-bits float and --accuracy-level 0"
+        )
+
+    def _losses(self, measured: Losses) -> Losses:
+        """Where nothing is measured, each bit is taken to quarter the loss."""
         return {
             group: {bits: measured.get(group, {}).get(bits, 4.0**-bits) for bits in choices}
             for group, choices in self._choices.items()

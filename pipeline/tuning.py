@@ -50,7 +50,6 @@ class Tuner:
         def is_enough(count: int) -> bool:
             stitched = build(list(ranked())[:count] if count else [])
             score = self._score(stitched, rows, crew)
-            stitched.folder.remove_all()
             loss = (self._float_score - score) / (abs(self._float_score) or 1)
             trials[count] = Trial(
                 number=len(trials) + 1,

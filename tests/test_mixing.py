@@ -1,9 +1,11 @@
+import shutil
+
 import numpy as np
 import onnx
 import pytest
 
 from algorithms import allocation
-from pipeline import GateError, InputError, sensitivity
+from pipeline import GateError, InputError, building, sensitivity
 from shards import solving
 from tests import graphs
 from tests.helpers import RTN, SHORT, cli, digests, initializer, mean_kl, nodes, report_of, run
@@ -141,6 +143,22 @@ def test_a_target_gives_a_smaller_model_the_looser_it_is(uneven, data, out, tmp_
         assert mean_kl(uneven, out, UNSEEN) < 1.3 * target
         means.append(report.mix.mean_bits)
     assert 8 > means[0] > means[1]
+
+
+@pytest.mark.parametrize("layout", ["plain", "transformers.js"])
+def test_no_mix_is_tried_twice_and_the_store_holds_one_at_a_time(uneven, data, out, tmp_path, monkeypatch, layout):
+    model, compare_with, tried = shutil.copytree(uneven, tmp_path / "m"), building.compare_with, []
+    (model / "config.json").write_text("{}")
+
+    def watched(route, stitched, *others):
+        assert {name for name in stitched.folder.listing(deep=True) if ".onnx" in name} == stitched.files.keys()
+        tried.append(stitched.files)
+        return compare_with(route, stitched, *others)
+
+    monkeypatch.setattr(building, "compare_with", watched)
+    report = run(model, out, data, target_kl=0.01, layout=layout, **EXACT)
+    assert all(tried.count(files) == 1 for files in tried)
+    assert any(files.items() <= report.files.items() for files in tried)
 
 
 def test_a_target_that_nothing_meets_exits_3_and_says_so(uneven, data, out):
