@@ -13,11 +13,25 @@ from typing import Any
 import pyarrow as pa
 from fsspec.utils import glob_translate
 
-from pipeline.records import READERS, Columns, Reader, Records, from_python
+from pipeline.arrow_records import read_arrow, read_parquet
+from pipeline.records import Columns, Reader, Records, from_python
 from pipeline.settings import Data
 from pipeline.storage import Folder, open_folder, redacted
+from pipeline.text_records import read_json, read_json_lines, read_table, read_text
 from shards.errors import InputError
 
+READERS: dict[str, Reader] = {
+    ".parquet": read_parquet,
+    ".arrow": read_arrow,
+    ".arrows": read_arrow,
+    ".feather": read_arrow,
+    ".jsonl": read_json_lines,
+    ".ndjson": read_json_lines,
+    ".json": read_json,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".txt": read_text,
+}
 DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,

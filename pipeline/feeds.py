@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.datafiles import read_records
-from pipeline.records import CONTENT, Columns, Record, as_array, plain
+from pipeline.records import CONTENT, Columns, Record, as_array, listed, plain
 from pipeline.settings import DEFAULT_SEQ_LEN, Data, Job
 from pipeline.source import Source
 from pipeline.tokens import Tokenization
@@ -22,7 +22,7 @@ Feed = dict[str, np.ndarray]
 DERIVED = ("mask", "positions", "zeros")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class InputColumns(Columns):
     """The content is the first input's column, or text for it. Other roles are the inputs' names."""
 
@@ -37,7 +37,7 @@ class InputColumns(Columns):
 
     def _spellings(self, spec: Input) -> tuple[str, ...]:
         is_decoder = spec.name == "input_ids" and any(other.name.startswith("encoder") for other in self.inputs)
-        return ("decoder_input_ids",) * is_decoder + (spec.name.removeprefix(ENCODER),)
+        return ("decoder_input_ids", spec.name) if is_decoder else (spec.name.removeprefix(ENCODER),)
 
     def choose(self, names: Iterable[str], where: str) -> dict[str, str]:
         names, chosen = list(names), dict[str, str]()
@@ -48,12 +48,12 @@ class InputColumns(Columns):
             if role not in chosen and spec.role not in DERIVED:
                 raise InputError(
                     f"{where} has no {' or '.join(spellings)} column for the model's input of shape {shown(spec)}, "
-                    f"only {[name[:40] for name in names[:20]]}. Name the columns after the model's inputs."
+                    f"only {listed(names)}. Name the columns after the model's inputs."
                 )
         if self.labels:
             chosen |= self.among(names, {LABEL: self.labels}, where)
             if LABEL not in chosen:
-                raise InputError(f"{where} has no {self.labels} column, only {names[:20]}. Check --labels.")
+                raise InputError(f"{where} has no {self.labels} column, only {listed(names)}. Check --labels.")
         return chosen
 
 
@@ -64,7 +64,9 @@ class Feeding:
         if not self._inputs:
             raise InputError("The model has no inputs to feed. Use --method rtn --no-validate.")
         self._first = self._inputs[0]
-        self._columns = InputColumns(job.column, self._first.name, (), True, tuple(self._inputs), job.labels)
+        self._columns = InputColumns(
+            named=job.column, token_input=self._first.name, tensors=True, inputs=tuple(self._inputs), labels=job.labels
+        )
         self._text = Tokenization(source, signature, vocabulary, None) if self._first.role == "tokens" else None
         self._longest = min(job.seq_len or DEFAULT_SEQ_LEN, signature.context_length or 2**31)
 
@@ -133,7 +135,8 @@ class Feeding:
             axis, real = (mask.shape or ())[-1], np.flatnonzero(feed[mask.name].any(axis=0))
             if isinstance(axis, str) and axis != "?" and len(real):
                 cut = [spec.name for spec in self._inputs if spec.shape and spec.shape[1:2] == (axis,)]
-                cut += [LABEL] * (LABEL in feed and feed[LABEL].shape == feed[mask.name].shape)
+                if LABEL in feed and feed[LABEL].shape == feed[mask.name].shape:
+                    cut.append(LABEL)
                 feed = feed | {name: feed[name][:, : real[-1] + 1] for name in cut}
         return feed
 

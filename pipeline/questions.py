@@ -2,6 +2,7 @@
 
 import ast
 import csv
+import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,20 +12,10 @@ from pathlib import PurePosixPath
 from string import ascii_uppercase as LETTERS
 from typing import Any, BinaryIO
 
-from pipeline.datafiles import find_files, read_file, suffixes
-from pipeline.records import (
-    READERS,
-    ROW_LIMIT,
-    SEPARATORS,
-    TITLE_LINES,
-    Columns,
-    Record,
-    Records,
-    parse_json,
-    plain,
-    text_lines,
-)
+from pipeline.datafiles import READERS, find_files, read_file, suffixes
+from pipeline.records import ROW_LIMIT, Columns, Record, Records, listed, plain
 from pipeline.storage import redacted
+from pipeline.text_records import SEPARATORS, TITLE_LINES, text_lines
 from shards.errors import InputError
 
 BARE_COLUMNS = ("question", "a", "b", "c", "d", "answer")
@@ -57,8 +48,9 @@ class QuestionColumns(Columns):
             names, {role: role for role in (*BARE_COLUMNS, "choices", "subject", *LETTERS.lower())}, where
         )
         if not {"question", "answer"} <= chosen.keys() or not ("choices" in chosen or {"a", "b"} <= chosen.keys()):
-            shown = [name[:40] for name in names[:20]]
-            raise InputError(f"{where} needs the columns question, choices (or A, B, ...) and answer, but has {shown}.")
+            raise InputError(
+                f"{where} needs the columns question, choices (or A, B, ...) and answer, but has {listed(names)}."
+            )
         return chosen
 
 
@@ -112,8 +104,8 @@ def _question(record: Record, where: str) -> Question:
 
 def _choices(record: Record, where: str) -> tuple[str, ...]:
     if "choices" in record:
-        listed = _listed(record["choices"]) if isinstance(record["choices"], str) else record["choices"]
-        choices = [_text(choice, where) for choice in listed] if isinstance(listed, list) else []
+        given = _list_in(record["choices"]) if isinstance(record["choices"], str) else record["choices"]
+        choices = [_text(choice, where) for choice in given] if isinstance(given, list) else []
     else:
         choices = [_text(record.get(letter), where) for letter in LETTERS.lower()]
         while choices and not choices[-1]:
@@ -125,10 +117,10 @@ def _choices(record: Record, where: str) -> tuple[str, ...]:
     return tuple(choices)
 
 
-def _listed(cell: str) -> Any:
+def _list_in(cell: str) -> Any:
     """A list in a cell, as JSON, Python or NumPy writes one. NumPy leaves out the commas."""
-    with suppress(InputError):
-        return parse_json(cell, "")
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
     if re.fullmatch(rf"\[[\s,]*(?:(?:{QUOTED})[\s,]*)*\]", cell.strip()):
         with suppress(SyntaxError, ValueError):
             return [ast.literal_eval(item) for item in re.findall(QUOTED, cell)]

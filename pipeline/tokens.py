@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from pipeline import records
 from pipeline.chat import ChatTemplate
 from pipeline.datafiles import read_records
-from pipeline.records import CONTENT, MASK, Columns, Record
+from pipeline.records import CONTENT, MASK, ROW_LIMIT, Columns, Record
 from pipeline.settings import Data
 from pipeline.source import Source
 from shards.decoder import TOKENS, Decoder
@@ -24,7 +23,11 @@ class Tokenization:
     def __init__(self, source: Source, decoder: Decoder, vocabulary: int | None, column: str | None) -> None:
         self._source = source
         self._vocabulary = vocabulary
-        self._columns = Columns(column, decoder.named("tokens")[0], decoder.named("positions", "zeros", "given"))
+        self._columns = Columns(
+            named=column,
+            token_input=decoder.named("tokens")[0],
+            other_inputs=decoder.named("positions", "zeros", "given"),
+        )
         self._required = decoder.named("given")
 
     def documents(self, data: Data) -> Iterator[np.ndarray]:
@@ -49,8 +52,8 @@ class Tokenization:
             raise InputError(f"{where} holds a {type(content).__name__}. Save text, token ids or a list of messages.")
         if not content or (isinstance(content, str) and content.isspace()):
             return np.zeros(0, np.int64)
-        if len(content) > records.ROW_LIMIT:
-            raise InputError(f"{where} is over {records.ROW_LIMIT:,} long. Split it into shorter rows.")
+        if len(content) > ROW_LIMIT:
+            raise InputError(f"{where} is over {ROW_LIMIT:,} long. Split it into shorter rows.")
         if isinstance(content, str):
             return self.encoded(content, where)
         if isinstance(content[0], dict):

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from pipeline import InputError, Job, records
+from pipeline import InputError, Job, text_records
 from pipeline.finding import find_graphs
 from pipeline.plan import Planner
 from pipeline.samples import choose_samples
@@ -161,7 +161,7 @@ def test_rows_past_those_needed_are_not_read(model, tmp_path):
     ids=lambda value: value[:30],
 )
 def test_unusable_data_is_named(model, tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(records, "ROW_LIMIT", 8000)
+    monkeypatch.setattr(text_records, "ROW_LIMIT", 8000)
     (tmp_path / "d.jsonl").write_text(content)
     with pytest.raises(InputError, match=message):
         chosen(model, tmp_path / "d.jsonl")
