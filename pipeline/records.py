@@ -81,18 +81,27 @@ def from_python(feeds: Any, columns: Columns) -> Records:
         where = f"The data's item {number}"
         if not isinstance(item, Mapping | str):
             raise InputError(f"{where} is a {type(item).__name__}. Yield dictionaries from input names to arrays.")
-        record = record_of(item, where, columns)
-        arrays = {role: array for role, value in record.items() if (array := as_array(value)) is not None}
-        texts = record[CONTENT] if isinstance(record[CONTENT], list | tuple) else ()
-        if texts and all(isinstance(text, str) for text in texts):
-            rows = zip(texts, *arrays.values(), strict=False)
-            yield from ((where, dict(zip([CONTENT, *arrays], row, strict=True))) for row in rows)
-        elif columns.tensors or CONTENT not in arrays:
-            yield where, record
-        else:
-            batch = [array if arrays[CONTENT].ndim > 1 else array[None] for array in arrays.values()]
-            for row in zip(*(np.atleast_1d(array).tolist() for array in batch), strict=False):
-                yield where, dict(zip(arrays, row, strict=True))
+        yield from ((where, row) for row in _unbatched(record_of(item, where, columns), where, columns))
+
+
+def _unbatched(record: Record, where: str, columns: Columns) -> list[Record]:
+    """The rows of a batch of texts or of token ids. A batch of tensors is split later, as its graph allows."""
+    content = record[CONTENT]
+    arrays = {role: array for role, value in record.items() if (array := as_array(value)) is not None}
+    batch: dict[str, Any]
+    if isinstance(content, list | tuple) and content and all(isinstance(text, str) for text in content):
+        batch = {CONTENT: content} | {role: np.atleast_1d(array) for role, array in arrays.items()}
+    elif columns.tensors or CONTENT not in arrays:
+        return [record]
+    elif arrays[CONTENT].ndim > 1:
+        batch = {role: np.atleast_1d(array).tolist() for role, array in arrays.items()}
+    else:
+        return [{role: array.tolist() for role, array in arrays.items()}]
+    size = len(batch[CONTENT])
+    for role, rows in batch.items():
+        if len(rows) != size:
+            raise InputError(f"{where} is a batch of {size} rows, and its {role!r} has {len(rows)}. Make them match.")
+    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
 
 def record_of(row: Any, where: str, columns: Columns) -> Record:

@@ -167,6 +167,12 @@ def test_unusable_data_is_named(model, tmp_path, monkeypatch, content, message):
         chosen(model, tmp_path / "d.jsonl")
 
 
+def test_a_batch_whose_columns_differ_in_rows_is_refused(model):
+    batch = {"input_ids": np.full((4, 8), 5), "attention_mask": np.ones((1, 8))}
+    with pytest.raises(InputError, match="item 1 is a batch of 4 rows, and its 'attention_mask' has 1"):
+        chosen(model, [batch])
+
+
 def test_too_few_tokens_for_the_gate_says_how_many_are_needed(model, data):
     with pytest.raises(InputError, match=r"needs 4,096 tokens .* only 768 are left. Add 3,328"):
         chosen(model, data, samples=90, validate=True)
