@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from typing import Any, BinaryIO
 
 from pipeline.records import CONTENT, ROW_LIMIT, Columns, Records, plain, record_of
@@ -46,13 +46,14 @@ def read_json_lines(file: BinaryIO, label: str, columns: Columns) -> Records:
 
 def read_json(file: BinaryIO, label: str, columns: Columns) -> Records:
     """A list of rows, an object that holds one such list, or JSON Lines, which is often given this suffix."""
-    lines = text_lines(file, label, DOCUMENT_LIMIT)
-    opening = list(islice(filter(str.strip, lines), 2))
+    lines, ahead = tee(text_lines(file, label, DOCUMENT_LIMIT))
+    opening = list(islice(filter(str.strip, ahead), 2))
+    del ahead  # or every later line would be kept for it
     if len(opening) != 1 and all(line.startswith("{") and line.rstrip().endswith("}") for line in opening):
-        yield from _from_lines(chain(opening, lines), label, columns)
+        yield from _from_lines(lines, label, columns)
         return
     text = io.StringIO()
-    for line in chain(opening, lines):
+    for line in lines:
         if text.tell() + text.write(line) > DOCUMENT_LIMIT:
             raise InputError(f"{label} is one JSON document of over {DOCUMENT_LIMIT:,} characters. Use JSON Lines.")
     rows = parse_json(text.getvalue(), label)

@@ -167,6 +167,12 @@ def test_unusable_data_is_named(model, tmp_path, monkeypatch, content, message):
         chosen(model, tmp_path / "d.jsonl")
 
 
+def test_blank_lines_count_in_the_place_of_a_fault(model, tmp_path):
+    (tmp_path / "d.json").write_text("\n\n".join(["", *LINES[:2], '{"input_']))
+    with pytest.raises(InputError, match="line 7, is not valid JSON"):
+        chosen(model, tmp_path / "d.json")
+
+
 def test_a_batch_whose_columns_differ_in_rows_is_refused(model):
     batch = {"input_ids": np.full((4, 8), 5), "attention_mask": np.ones((1, 8))}
     with pytest.raises(InputError, match="item 1 is a batch of 4 rows, and its 'attention_mask' has 1"):
