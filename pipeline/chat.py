@@ -11,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pipeline.source import Source
 from shards.errors import InputError
 
+TEMPLATE_FILE = "chat_template.jinja"
 # Some templates print today's date, which would make each day's job a new one.
 FIXED_DAY = date(2025, 1, 1)
 
@@ -18,12 +19,7 @@ FIXED_DAY = date(2025, 1, 1)
 class ChatTemplate:
     def __init__(self, source: Source) -> None:
         config = source.config("tokenizer_config.json")
-        text = source.companions.get("chat_template.jinja", b"").decode(errors="replace")
-        text = text or source.config("chat_template.json").get("chat_template") or config.get("chat_template") or ""
-        if isinstance(text, list):
-            text = next((entry["template"] for entry in text if entry.get("name") == "default"), "")
-        if not text:
-            raise InputError(f"The data holds conversations, but {source.folder.label()} has no chat template. Add it.")
+        text = _template_text(source)
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -46,6 +42,20 @@ class ChatTemplate:
             return self._template.render(messages=turns)
         except Exception as error:  # a template can raise anything
             raise InputError(f"{where} is refused by the chat template ({error}). Correct or remove it.") from None
+
+
+def _template_text(source: Source) -> str:
+    try:
+        text = source.companions.get(TEMPLATE_FILE, b"").decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{source.folder.label(TEMPLATE_FILE)} is not UTF-8 text. Save it again as UTF-8.") from None
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        text = text or source.config(name).get("chat_template") or ""
+    if isinstance(text, list):
+        text = next((entry["template"] for entry in text if entry.get("name") == "default"), "")
+    if not text:
+        raise InputError(f"The data holds conversations, but {source.folder.label()} has no chat template. Add it.")
+    return text
 
 
 def _as_if(match: re.Match[str]) -> str:

@@ -243,6 +243,15 @@ def test_messages_go_through_the_template_with_one_start_token(model_with_tokeni
     assert conversation(model_with_tokenizer, opening + turns) == [[1, 7, 8, 2, 9, 10, 2]]
 
 
+def test_a_template_file_is_read_as_utf8_or_refused(model_with_tokenizer):
+    path, template = model_with_tokenizer / "chat_template.jinja", "wörd5 {{ messages[0].content }}"
+    path.write_text(template, "utf-8-sig")
+    assert conversation(model_with_tokenizer, "unused") == [[1, 5, 8]]
+    path.write_text(template, "cp1252")
+    with pytest.raises(InputError, match=r"chat_template\.jinja is not UTF-8"):
+        conversation(model_with_tokenizer, "unused")
+
+
 def test_a_template_cannot_reach_python(model_with_tokenizer):
     with pytest.raises(InputError, match="unsafe"):
         conversation(model_with_tokenizer, "{{ raise_exception.__globals__.keys() }}")
