@@ -1,6 +1,7 @@
 """A zip of models, with their ranking."""
 
 import json
+import math
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -28,7 +29,7 @@ def ranking_of(members: Sequence[Member]) -> dict[str, Any]:
     # One float model on one set of tokens has one perplexity, whatever it is compared with.
     comparable = all(
         _basis(gate) == _basis(gates[0])
-        and abs((gate["float_perplexity"] or 0) / (gates[0]["float_perplexity"] or 1) - 1) < 1e-3
+        and math.isclose(gate["float_perplexity"] or 0, gates[0]["float_perplexity"] or 0, rel_tol=1e-3)
         for gate in gates[1:]
     )
     rows = sorted(map(_row, members), key=lambda row: (_distance(row), row["bytes"]))
@@ -70,7 +71,9 @@ def _basis(gate: Mapping[str, Any]) -> tuple[Any, ...]:
 
 
 def _distance(row: Mapping[str, Any]) -> tuple[int, float]:
-    return (0, row["kl"]) if row["kl"] is not None else (1, -row["snr_db"]) if "snr_db" in row else (2, 0)
+    if row["kl"] is not None:
+        return 0, row["kl"]
+    return (1, -row["snr_db"]) if "snr_db" in row else (2, 0)
 
 
 def _row(member: Member) -> dict[str, Any]:

@@ -80,8 +80,9 @@ def test_a_broken_model_fails_and_a_sound_one_is_shown_everywhere(classifier, tm
     assert not (tmp_path / "out/model.onnx").exists()
     report = run(classifier, tmp_path / "out", data)
     run(classifier, tmp_path / "wide", data, bits=8)
-    ranking = package([tmp_path / "out", tmp_path / "wide"], tmp_path / "all.zip")["ranking"]
-    assert [(row["rank"], row["model"]) for row in ranking] == [(1, "wide"), (2, "out")]
+    listed = package([tmp_path / "out", tmp_path / "wide"], tmp_path / "all.zip")
+    assert listed["comparable"]
+    assert [(row["rank"], row["model"]) for row in listed["ranking"]] == [(1, "wide"), (2, "out")]
     texts = [
         "\n".join(summary_lines(report, "out")),
         (tmp_path / "out/report.html").read_text(),
