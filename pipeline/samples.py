@@ -170,7 +170,7 @@ def _choose_examples(
 
 
 def _label(data: Data) -> str:
-    return data if isinstance(data, str) else "The data"
+    return redacted(data) if isinstance(data, str) else "The data"
 
 
 def take_tokens(rows: Iterator[np.ndarray], tokens: int) -> Rows:

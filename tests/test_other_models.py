@@ -4,6 +4,7 @@ import json
 import tracemalloc
 import zipfile
 
+import fsspec
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -128,6 +129,13 @@ def test_text_and_padded_ids_give_the_same_model(tmp_path):
     run(model, tmp_path / "text", tmp_path / "text.txt")
     run(model, tmp_path / "ids", [{"input_ids": ids, "attention_mask": ids > 0}])
     assert digests(tmp_path / "text") == digests(tmp_path / "ids")
+
+
+def test_empty_data_is_named_without_its_signature(classifier, out):
+    url = "memory://empty.jsonl?signature=secret"
+    fsspec.filesystem("memory").pipe_file(url, b"\n")
+    with pytest.raises(InputError, match=r"empty\.jsonl has no usable samples"):
+        run(classifier, out, url)
 
 
 def test_rows_are_grouped_for_a_fixed_batch(tmp_path):
