@@ -1,6 +1,7 @@
 """Choose the rows for calibration, for tuning, and for the gate."""
 
 import heapq
+import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,7 @@ from shards.errors import InputError
 from shards.signature import Signature
 
 Rows = list[Any]  # of token ids, or each an `Example`
+GateData = Literal["held-out calibration rows", "validation data", "seeded random tokens"]
 T = TypeVar("T")
 LEAST_KEPT = 1024  # calibration tokens that are never given to the gate
 # Tuning takes one row in so many, up to so many tokens.
@@ -34,7 +36,7 @@ FEWEST_GATE_SAMPLES, MOST_VALIDATION_SAMPLES = 4, 256
 class Samples:
     calibration: Rows
     gate: Rows
-    gate_data: Literal["held-out calibration rows", "validation data", "seeded random tokens"]
+    gate_data: GateData
     stackable: bool = False
     held: tuple[int, ...] = ()  # the calibration rows that are kept for tuning
 
@@ -50,12 +52,14 @@ class Samples:
 
     def with_tuning(self, job: Job) -> "Samples":
         """Hold some calibration rows back. They are drawn by content, so their order in the data changes nothing."""
-        rows, share, most = self.calibration, *(TUNING_FOR_TARGET if job.target_kl else TUNING)
+        rows = self.calibration
+        one_in, most_tokens = TUNING_FOR_TARGET if job.target_kl else TUNING
         if job.target_kl and len(rows) < 2:
             raise InputError("--target-kl needs two rows or more, as it keeps some to tune on. Add data or --samples.")
-        count = max(1, len(rows) // share) if job.target_kl or len(rows) >= FEWEST_TO_SPLIT else 0
+        count = max(1, len(rows) // one_in) if job.target_kl or len(rows) >= FEWEST_TO_SPLIT else 0
         drawn = sorted(range(len(rows)), key=lambda number: xxhash.xxh3_64_intdigest(rows[number].tobytes()))[:count]
-        return replace(self, held=tuple(drawn[: len(take_tokens((rows[number] for number in drawn), most))]))
+        taken = take_tokens((rows[number] for number in drawn), most_tokens)
+        return replace(self, held=tuple(drawn[: len(taken)]))
 
 
 def count_tokens(rows: Rows) -> int:
@@ -76,21 +80,32 @@ def row_length(job: Job, decoder: Decoder) -> int:
 
 def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int | None, calibrates: bool) -> Samples:
     if isinstance(decoder, Signature):
-        return _choose_examples(job, source, decoder, vocabulary, calibrates)
-    length = row_length(job, decoder)
-    if not job.calibration and not job.validation:
-        if given := decoder.named("given"):
-            raise InputError(
-                f"The model's input {given[0]!r} must come from data. Pass --validation DATA or --no-validate."
-            )
-        shape = (-(-GATE_TOKENS // length), length)
-        return Samples(
-            [], list(np.random.default_rng(0).integers(0, vocabulary, shape, np.int32)), "seeded random tokens"
-        )
+        calibration, gate = _choose_examples(job, source, decoder, vocabulary, calibrates)
+    elif job.calibration or job.validation:
+        calibration, gate = _choose_rows(job, source, decoder, vocabulary, calibrates)
+    else:
+        return Samples([], _random_rows(job, decoder, vocabulary), "seeded random tokens")
+    data: GateData = "validation data" if job.validation else "held-out calibration rows"
+    return Samples(calibration, gate, data, decoder.takes_batches)
 
+
+def _random_rows(job: Job, decoder: Decoder, vocabulary: int | None) -> Rows:
+    length = row_length(job, decoder)
+    if given := decoder.named("given"):
+        raise InputError(
+            f"The model's input {given[0]!r} must come from data. Pass --validation DATA or --no-validate."
+        )
+    shape = (math.ceil(GATE_TOKENS / length), length)
+    return list(np.random.default_rng(0).integers(0, vocabulary, shape, np.int32))
+
+
+def _choose_rows(
+    job: Job, source: Source, decoder: Decoder, vocabulary: int | None, calibrates: bool
+) -> tuple[Rows, Rows]:
+    """Those for calibration, and those for the gate."""
     from pipeline.tokens import Tokenization  # Arrow and the tokenizer are slow to import
 
-    tokenization = Tokenization(source, decoder, vocabulary, job.column)
+    length, tokenization = row_length(job, decoder), Tokenization(source, decoder, vocabulary, job.column)
 
     def rows_of(data: Data) -> Iterator[np.ndarray]:
         rows = cut_into_rows(tokenization.documents(data), length, decoder.fixed_length or SHORTEST_ROW, _label(data))
@@ -102,7 +117,7 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
     if calibrates:
         calibration = list(islice(rows, job.samples)) if job.samples else take_tokens(rows, DEFAULT_TOKENS)
     if not job.validate:
-        return Samples(calibration, [], "held-out calibration rows", decoder.takes_batches)
+        return calibration, []
 
     seen = Counter(row.tobytes() for row in calibration)
     rows = rows_of(job.validation) if job.validation else rows
@@ -118,24 +133,24 @@ def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int |
             gate.append(row)
             missing -= len(row)
     if missing > 0:
-        fewer = "lower --samples, " * (job.samples is not None and count_tokens(calibration) > missing)
+        # Calibration would first be brought up to its least.
+        to_add = missing + max(0, -spare) if calibrates else missing
+        fewer = "lower --samples, " if job.samples and count_tokens(calibration) > missing else ""
         raise InputError(
             f"Validation needs {GATE_TOKENS:,} tokens that calibration did not use, and only {count_tokens(gate):,} "
-            f"are left. Add {missing + max(0, -spare) * calibrates:,} tokens of data, {fewer}"
-            "or pass --validation DATA or --no-validate."
+            f"are left. Add {to_add:,} tokens of data, {fewer}or pass --validation DATA or --no-validate."
         )
-    return Samples(
-        calibration, gate, "validation data" if job.validation else "held-out calibration rows", decoder.takes_batches
-    )
+    return calibration, gate
 
 
 def _choose_examples(
     job: Job, source: Source, signature: Signature, vocabulary: int | None, calibrates: bool
-) -> Samples:
+) -> tuple[Rows, Rows]:
+    """As `_choose_rows`, for a model that is not a language model."""
     if not job.calibration and not job.validation:
         raise InputError("The model's inputs must come from data. Pass --validation DATA or --no-validate.")
 
-    from pipeline.feeds import Feeding
+    from pipeline.feeds import Feeding  # Arrow and the tokenizer are slow to import
 
     feeding, spool, wanted = Feeding(job, source, signature, vocabulary), Spool(), job.samples or DEFAULT_SAMPLES
 
@@ -147,26 +162,27 @@ def _choose_examples(
         return examples if job.shuffle is None else _shuffled(examples, job.shuffle, wanted + MOST_VALIDATION_SAMPLES)
 
     examples = examples_of(job.calibration) if job.calibration and (calibrates or not job.validation) else iter([])
-    calibration, gate = list(islice(examples, wanted * calibrates)), []
-    if job.validate:
-        gate = list(
-            islice(examples_of(job.validation), MOST_VALIDATION_SAMPLES)
-            if job.validation
-            else islice(examples, GATE_SAMPLES)
-        )
+    calibration = list(islice(examples, wanted)) if calibrates else []
+    if not job.validate:
+        return calibration, []
+
+    if job.validation:
+        gate, fewest = list(islice(examples_of(job.validation), MOST_VALIDATION_SAMPLES)), 1
+    else:
+        gate, fewest = list(islice(examples, GATE_SAMPLES)), FEWEST_GATE_SAMPLES
         # With no --samples to honour, calibration gives way to the gate.
-        share = min(GATE_SAMPLES, max(FEWEST_GATE_SAMPLES, (len(calibration) + len(gate)) // 4))
-        while not job.samples and not job.validation and len(gate) < min(share, len(calibration)):
+        share = min(GATE_SAMPLES, max(fewest, (len(calibration) + len(gate)) // 4))
+        while not job.samples and len(gate) < min(share, len(calibration)):
             gate.append(calibration.pop())
-        seen = {example.digest for example in calibration}
-        gate = [example for example in gate if example.digest not in seen]
-        if len(gate) < (fewest := 1 if job.validation else FEWEST_GATE_SAMPLES):
-            raise InputError(
-                f"Validation needs {fewest} or more samples that calibration did not use, and {len(gate)} are left. "
-                f"Add data, {'lower --samples, ' * bool(job.samples)}or pass other --validation DATA or --no-validate."
-            )
-    data: Any = "validation data" if job.validation else "held-out calibration rows"
-    return Samples(calibration, gate, data, signature.takes_batches)
+    seen = {example.digest for example in calibration}
+    gate = [example for example in gate if example.digest not in seen]
+    if len(gate) < fewest:
+        fewer = "lower --samples, " if job.samples else ""
+        raise InputError(
+            f"Validation needs {fewest} or more samples that calibration did not use, and {len(gate)} are left. "
+            f"Add data, {fewer}or pass other --validation DATA or --no-validate."
+        )
+    return calibration, gate
 
 
 def _label(data: Data) -> str:
