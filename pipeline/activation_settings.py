@@ -8,12 +8,12 @@ if TYPE_CHECKING:
     from pipeline.settings import Job
     from shards.scheme import Scheme
 
+ACTIVATION_METHODS = tuple(name for name, method in METHODS.items() if method.activations)
 # The methods that each setting is for.
-EVERY = tuple(name for name, method in METHODS.items() if method.activations)
 SETTINGS = {
     "activations": ("smoothquant", "static"),
-    "weight_type": EVERY,
-    "per_channel": EVERY,
+    "weight_type": ACTIVATION_METHODS,
+    "per_channel": ACTIVATION_METHODS,
     "ranges": ("static",),
     "percentile": ("static",),
     "strength": ("smoothquant",),
@@ -27,7 +27,7 @@ def conflicts(job: "Job", changed: dict[str, str]) -> dict[str, object]:
         f"{flag} needs --method {' or '.join(SETTINGS[name])}.": job.method not in SETTINGS[name]
         for name, flag in changed.items()
     }
-    if job.method not in EVERY:
+    if job.method not in ACTIVATION_METHODS:
         return found
     is_bytes, method = job.activations in ("uint8", "int8"), f"--method {job.method}"
     return found | {
@@ -47,7 +47,7 @@ def conflicts(job: "Job", changed: dict[str, str]) -> dict[str, object]:
 def scheme_of(job: "Job") -> "Scheme | None":
     from shards.scheme import Scheme  # NumPy is too slow to import for --help
 
-    if job.method not in EVERY:
+    if job.method not in ACTIVATION_METHODS:
         return None
     own = {name: getattr(job, name) for name in SETTINGS}
-    return Scheme(job.method, job.format == "qdq", symmetric=job.symmetric, **own)
+    return Scheme(method=job.method, is_qdq=job.format == "qdq", symmetric=job.symmetric, **own)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.report import Report
+from pipeline.report import Report, Validation
 from pipeline.units import duration, size
 
 
@@ -45,25 +45,28 @@ def summary_lines(report: Report, where: str) -> Iterator[str]:
         if made.weight_only or made.float_nodes:
             left = f"{len(made.weight_only)} weight-only matrices and {len(made.float_nodes)} float nodes"
             yield f"         report.json names the {left}, and says why"
-    if (gate := report.validation) is None:
+    yield from _quality_lines(report.validation)
+    if rounded := sum(len(shard.rounded) for shard in report.shards):
+        yield f"Note     {rounded} weights were better rounded than solved; report.json names them, and says why"
+    if report.fp16_overflows:
+        yield f"Warning  {len(report.fp16_overflows)} values pass fp16's range, as in the source; see report.json"
+    if (gate := report.validation) and gate.decode_check.startswith("skipped"):
+        yield f"Note     the whole-model check was {gate.decode_check}"
+    yield f"Time     {duration(report.seconds)}"
+    yield f"Files    {where}"
+
+
+def _quality_lines(gate: Validation | None) -> Iterator[str]:
+    if gate is None:
         yield "Quality  not validated"
     elif found := gate.outputs:
-        yield f"Quality  signal-to-noise {found.snr_db:.1f} dB, top-1 agreement {gate.top1_agreement:.1%}" + (
-            "" if found.accuracy is None else f", accuracy {found.float_accuracy:.1%} -> {found.accuracy:.1%}"
-        )
+        accuracy = "" if found.accuracy is None else f", accuracy {found.float_accuracy:.1%} -> {found.accuracy:.1%}"
+        yield f"Quality  signal-to-noise {found.snr_db:.1f} dB, top-1 agreement {gate.top1_agreement:.1%}{accuracy}"
         yield f"         of {printable(found.name)}, on {found.samples:,} samples ({gate.data})"
     else:
         perplexity = " -> ".join(f"{value or float('inf'):.2f}" for value in (gate.float_perplexity, gate.perplexity))
         yield f"Quality  KL {gate.kl:.4f}, top-1 agreement {gate.top1_agreement:.1%}, perplexity {perplexity}"
         yield f"         on {gate.tokens:,} tokens ({gate.data})"
-    if rounded := sum(len(shard.rounded) for shard in report.shards):
-        yield f"Note     {rounded} weights were better rounded than solved; report.json names them, and says why"
-    if report.fp16_overflows:
-        yield f"Warning  {len(report.fp16_overflows)} values pass fp16's range, as in the source; see report.json"
-    if gate and gate.decode_check.startswith("skipped"):
-        yield f"Note     the whole-model check was {gate.decode_check}"
-    yield f"Time     {duration(report.seconds)}"
-    yield f"Files    {where}"
 
 
 def printable(text: str) -> str:

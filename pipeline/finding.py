@@ -9,7 +9,8 @@ from pipeline.storage import Folder, open_folder
 from shards.errors import InputError
 
 ENCODER_FILE = "encoder_model.onnx"
-DECODER_FILES = ("decoder_model_merged.onnx", "decoder_model.onnx")
+DECODER_FILE = "decoder_model.onnx"
+MERGED_DECODER_FILE = "decoder_model_merged.onnx"
 CACHED_DECODER_FILE = "decoder_with_past_model.onnx"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.@-]*(/[\w./-]+\.onnx)?")
 
@@ -45,10 +46,14 @@ def _search(folder: Folder) -> tuple[Folder, tuple[str, ...]]:
 
 def _graphs_among(folder: Folder, names: dict[str, int]) -> tuple[str, ...]:
     graphs = sorted(name for name in names if name.lower().endswith(".onnx"))
-    if GRAPH_FILE in graphs or len(graphs) < 2:
-        return (GRAPH_FILE,) if GRAPH_FILE in graphs else tuple(graphs)
-    merged, uncached = (name in graphs for name in DECODER_FILES)
-    if merged or (uncached and CACHED_DECODER_FILE not in graphs):
-        return (ENCODER_FILE,) * (ENCODER_FILE in graphs) + (DECODER_FILES[not merged],)
-    remedy = "Export it with a merged decoder, or pass" if uncached else "Pass"
+    if GRAPH_FILE in graphs:
+        return (GRAPH_FILE,)
+    if len(graphs) < 2:
+        return tuple(graphs)
+    encoder = (ENCODER_FILE,) if ENCODER_FILE in graphs else ()
+    if MERGED_DECODER_FILE in graphs:
+        return (*encoder, MERGED_DECODER_FILE)
+    if DECODER_FILE in graphs and CACHED_DECODER_FILE not in graphs:
+        return (*encoder, DECODER_FILE)
+    remedy = "Export it with a merged decoder, or pass" if DECODER_FILE in graphs else "Pass"
     raise InputError(f"{folder.label()} holds several models ({', '.join(graphs)}). {remedy} one of the files.")

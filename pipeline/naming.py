@@ -4,6 +4,7 @@ import json
 import posixpath
 from collections.abc import Collection
 from fnmatch import fnmatch
+from typing import Any
 
 from pipeline.settings import Job
 from pipeline.source import GENAI_CONFIG, GRAPH_FILE, Source
@@ -48,23 +49,27 @@ class Naming:
         changed = {}
         genai = self._source.config(GENAI_CONFIG)
         if decoder := genai.get("model", {}).get("decoder"):
-            provider = TARGETS[self._job.target].provider
-            options = decoder.setdefault("session_options", {})
-            kept = [entry for entry in options.get("provider_options", []) if provider in entry]
-            options["provider_options"] = kept or ([{provider: {}}] if provider else [])
-            if self._job.format == "qdq":
-                options["session.qdq_matmulnbits_accuracy_level"] = str(self._job.accuracy_level or 1)
-            decoder["filename"] = self.graphs[-1]
+            self._describe_to_genai(decoder)
             changed[GENAI_CONFIG] = genai
         if self.for_web:
-            config = self._source.config("config.json")
-            counts = {posixpath.basename(g): sum(name.startswith(f"{g}_data") for name in files) for g in self.graphs}
-            config[WEB_SETTINGS] = {"use_external_data_format": counts} | (
-                {"kv_cache_dtype": "float16"} if self._is_half else {}
-            )
-            changed["config.json"] = config
+            changed["config.json"] = self._source.config("config.json") | {WEB_SETTINGS: self._web_settings(files)}
         rewritten = {name: json.dumps(config, indent=4).encode() for name, config in changed.items()}
         return self._source.companions | rewritten
+
+    def _describe_to_genai(self, decoder: dict[str, Any]) -> None:
+        provider = TARGETS[self._job.target].provider
+        options = decoder.setdefault("session_options", {})
+        kept = [entry for entry in options.get("provider_options", []) if provider in entry]
+        options["provider_options"] = kept or ([{provider: {}}] if provider else [])
+        if self._job.format == "qdq":
+            options["session.qdq_matmulnbits_accuracy_level"] = str(self._job.accuracy_level or 1)
+        decoder["filename"] = self.graphs[-1]
+
+    def _web_settings(self, files: Collection[str]) -> dict[str, Any]:
+        counts = {
+            posixpath.basename(graph): sum(name.startswith(f"{graph}_data") for name in files) for graph in self.graphs
+        }
+        return {"use_external_data_format": counts} | ({"kv_cache_dtype": "float16"} if self._is_half else {})
 
 
 def same_config(stored: bytes, ours: bytes) -> bool:

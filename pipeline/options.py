@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from pipeline.settings import OPPOSITES, Job, flag
+from pipeline.settings import FIELDS, OPPOSITES, Job, flag
 
 METAVARS = {
     "column": "NAME",
@@ -32,7 +32,7 @@ METAVARS = {
 
 def job_options(command: Callable[..., None]) -> Callable[..., None]:
     """Values reach `Job` as text, so that flags and job files are checked by the same code."""
-    for name, field in reversed(Job.__pydantic_fields__.items()):  # type: ignore[attr-defined]
+    for name, field in reversed(list(FIELDS.items())):
         if field.is_required() or name == "metric":
             continue
         declaration, shown = flag(name), field.default
@@ -40,14 +40,14 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             declaration, shown = f"{flag(name)}/{flag(OPPOSITES[name])}", flag(name if shown else OPPOSITES[name])
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         metavar = "|".join(map(str, choices)) or METAVARS.get(name, "N")
-        text = field.description + (f"  [default: {shown}]" if shown not in (None, ()) else "")
+        text = field.description if shown in (None, ()) else f"{field.description}  [default: {shown}]"
         repeats = field.default == ()
         command = click.option(declaration, name, default=None, multiple=repeats, metavar=metavar, help=text)(command)
     return click.option("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")(command)
 
 
 def job_from(config: str | None, given: dict[str, Any]) -> Job:
-    from pipeline.jobfile import read_settings
+    from pipeline.jobfile import read_settings  # YAML and storage are too slow to import for --help
 
     flags = {name: value for name, value in given.items() if value not in (None, ())}
     return Job(**(read_settings(config) if config else {}) | flags)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pydantic import Field
 
 from pipeline import units
-from pipeline.display import printable as printable
+from pipeline.display import printable
 from pipeline.report import Section
 
 
@@ -88,7 +88,7 @@ def table_lines(evaluation: Evaluation) -> Iterator[str]:
         yield from _aligned([["subject", "questions", *map(_place, scores)], *_subject_rows(scores)])
     if evaluation.shortened_prompts:
         yield f"{evaluation.shortened_prompts} prompts lost their opening to fit the context; try fewer --shots."
-    data = f"{evaluation.tokens:,} tokens; " * bool(evaluation.tokens)
+    data = f"{evaluation.tokens:,} tokens; " if evaluation.tokens else ""
     yield f"\n{data}ONNX Runtime {evaluation.onnxruntime}; {evaluation.threads} threads of {evaluation.processor}"
 
 

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, get_args
 
 from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
+from pydantic.fields import FieldInfo
 from pydantic_core import ArgsKwargs
 
 from algorithms.methods import METHODS
@@ -193,13 +193,7 @@ class Job:
     def _explained(cls, given: Any, validate: Any) -> Any:
         """Fill in the target's and the method's defaults, and turn any refusal into a message for users."""
         try:
-            if isinstance(given, ArgsKwargs):
-                named = dict(zip((field.name for field in fields(Job)), given.args, strict=False)) | (
-                    given.kwargs or {}
-                )
-                defaults = {name: value for name, value in _defaults(named).items() if name not in named}
-                given = ArgsKwargs(given.args, defaults | (given.kwargs or {}))
-            job = validate(given)
+            job = validate(_with_defaults(given) if isinstance(given, ArgsKwargs) else given)
         except ValidationError as error:
             raise InputError(" ".join(_explain(problem) for problem in error.errors())) from None
         job._check_choices()
@@ -210,7 +204,9 @@ class Job:
         for name, choices in TARGETS[self.target].choices_for(self.method).items():
             if getattr(self, name) not in choices:
                 legal = flag(name) if name in OPPOSITES else f"{flag(name)} {' or '.join(map(str, choices))}"
-                by_method = self.target == "cpu" or (self.method in activation_settings.EVERY and name == "bits")
+                by_method = self.target == "cpu" or (
+                    self.method in activation_settings.ACTIVATION_METHODS and name == "bits"
+                )
                 cause = f"--method {self.method} cannot have" if by_method else f"--target {self.target} cannot run"
                 raise InputError(f"{cause} {name} {getattr(self, name)}. Use {legal}.")
         for entry in self.overrides:
@@ -238,7 +234,7 @@ class Job:
                 and (self.symmetric or self.bits == 8 or self.format != "nbits" or self.mixed)
             ),
         }
-        defaults = {name: field.default for name, field in self.__pydantic_fields__.items()}  # type: ignore[attr-defined]
+        defaults = {name: field.default for name, field in FIELDS.items()}
         defaults |= _defaults({"target": self.target, "method": self.method})
         changed = [name for name in activation_settings.SETTINGS if getattr(self, name) != defaults[name]]
         conflicts |= activation_settings.conflicts(self, {name: flag(OPPOSITES.get(name, name)) for name in changed})
@@ -247,8 +243,7 @@ class Job:
 
     def legal(self, name: str) -> tuple[Any, ...]:
         """The values that a setting may have on this job's target."""
-        field = self.__pydantic_fields__[name]  # type: ignore[attr-defined]
-        return TARGETS[self.target].choices.get(name) or get_args(field.annotation)
+        return TARGETS[self.target].choices.get(name) or get_args(FIELDS[name].annotation)
 
     @property
     def calibrated(self) -> bool:
@@ -273,6 +268,16 @@ class Job:
         return tuple(bits for bits in legal if bits > 2 or self.format != "qdq")
 
 
+FIELDS: Mapping[str, FieldInfo] = Job.__pydantic_fields__  # type: ignore[attr-defined]
+
+
+def _with_defaults(given: ArgsKwargs) -> ArgsKwargs:
+    keywords = given.kwargs or {}
+    named = dict(zip(FIELDS, given.args, strict=False)) | keywords
+    missing = {name: value for name, value in _defaults(named).items() if name not in named}
+    return ArgsKwargs(given.args, keywords | missing)
+
+
 def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     target = TARGETS.get(str(given.get("target", "cpu")).lower())
     choices = target.choices_for(str(given.get("method")).lower()) if target else {}
@@ -289,6 +294,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"].startswith("missing") or (isinstance(problem["input"], str) and not problem["input"]):
         return f"{flag(name)} is missing; give it as an argument or in --config."
     if problem["type"] == "unexpected_keyword_argument":
-        nearest = get_close_matches(name, [field.name for field in fields(Job)], n=1)
+        nearest = get_close_matches(name, list(FIELDS), n=1)
         return f"There is no setting {name!r}; " + (f"did you mean {nearest[0]!r}?" if nearest else "see --help.")
     return f"{flag(name)} cannot be {str(problem['input'])[:60]!r}: {problem['msg'][0].lower()}{problem['msg'][1:]}."

@@ -1,5 +1,6 @@
 """Samples wait in a temporary file, since the data may be readable only once and too large for memory."""
 
+import os
 import tempfile
 import weakref
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ class Spool:
 
     def add(self, arrays: Mapping[str, np.ndarray]) -> "Example":
         dtype = np.dtype([(name, array.dtype, array.shape) for name, array in arrays.items()])
-        offset, digest = self._file.seek(0, 2), xxhash.xxh3_128(str(dtype).encode())
+        offset, digest = self._file.seek(0, os.SEEK_END), xxhash.xxh3_128(str(dtype).encode())
         for array in arrays.values():
             self._file.write(content := array.tobytes())
             digest.update(content)
