@@ -16,7 +16,7 @@ from pipeline.plan import decoder_of
 from pipeline.source import open_source
 from pipeline.tokens import Tokenization
 from shards import views
-from shards.choosing import log_likelihoods
+from shards.likelihoods import log_likelihoods
 from shards.whole import WholeModel
 
 

@@ -8,9 +8,9 @@ from itertools import islice
 from pipeline.questions import LETTERS, Question, read_questions
 from pipeline.ranking import Marks
 from pipeline.tokens import Tokenization
-from shards.choosing import Prompt
 from shards.decoder import Decoder
 from shards.errors import InputError
+from shards.likelihoods import Prompt
 
 DEFAULT_SHOTS = 5
 Answers = Sequence[int | None]

@@ -12,9 +12,9 @@ import numpy as np
 import psutil
 
 from algorithms.divergence import Divergence, compare
-from shards.choosing import Prompt, log_likelihoods
 from shards.comparing import decode_divergence
 from shards.decoder import token_ids
+from shards.likelihoods import Prompt, log_likelihoods
 from shards.whole import Cache, WholeModel
 
 PROMPT_TOKENS = 128

@@ -20,7 +20,7 @@ from pipeline.questions import read_questions
 from pipeline.ranking import table_lines
 from pipeline.source import open_source
 from pipeline.tokens import Tokenization
-from shards.choosing import Prompt, log_likelihoods
+from shards.likelihoods import Prompt, log_likelihoods
 from shards.whole import WholeModel
 from tests import graphs
 from tests.helpers import ROOT, RTN, cli, logits, mean_kl, run
