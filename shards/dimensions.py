@@ -11,7 +11,7 @@ from shards.graph import name_of
 from shards.interface import free_inputs
 
 
-def parse(entries: Iterable[str]) -> dict[str, tuple[int, ...]]:
+def _parse(entries: Iterable[str]) -> dict[str, tuple[int, ...]]:
     """Each dimension's size, or each input's shape."""
     sizes: dict[str, tuple[int, ...]] = {}
     for entry in entries:
@@ -27,7 +27,7 @@ def fix_dimensions(models: Sequence[ir.Model], entries: Iterable[str]) -> None:
     inputs = [value for model in models for value in free_inputs(model.graph)]
     dynamic = sorted({name for value in inputs for name in _names(value) if name})
     sizes: dict[str, int] = {}
-    for name, shape in parse(entries).items():
+    for name, shape in _parse(entries).items():
         named = [value for value in inputs if value.name == name]
         if not named and (name not in dynamic or len(shape) > 1):
             raise InputError(

@@ -1,6 +1,6 @@
 """Give one node of a float program the rounding errors that it has when it is quantized."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
@@ -9,6 +9,7 @@ from shards.coverage import OPERATORS
 from shards.spec import Program, Shard, Weight
 
 FLOAT_OUTPUTS = ("MatMul", "Gemm", "Attention")  # their integer kernels need not round what they give
+BOUNDS = [name for name, entry in OPERATORS.items() if entry.role == "bounds"]
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,14 @@ def roundings(shard: Shard, quantized: Collection[str], ranges: Mapping[str, Seq
     nodes = onnx.ModelProto.FromString(shard.program.proto).graph.node
     weights = {weight.ends[1]: weight for weight in shard.weights if weight.multiplied}
 
-    def ranged(names: Iterator[str] | Sequence[str]) -> dict[str, Sequence[float] | None]:
+    def ranged(names: Iterable[str]) -> dict[str, Sequence[float] | None]:
         return {name: ranges[name] for name in names if name in ranges}
 
     found = {}
     for node in nodes:
         output, weight = node.output[0], weights.get(node.output[0])
         if (name := weight.name if weight else node.name or output) in quantized:
-            bounds = (n.output[0] for n in nodes if n.op_type in ("Relu", "Clip") and n.input[0] == output)
+            bounds = (n.output[0] for n in nodes if n.op_type in BOUNDS and n.input[0] == output)
             gives = {} if node.op_type in FLOAT_OUTPUTS else ranged([output]) or ranged(bounds)
             operands = node.input[: OPERATORS[node.op_type].operands]
             reads = {operands[0]: ranges.get(operands[0])} if weight else ranged(operands)

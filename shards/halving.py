@@ -49,9 +49,8 @@ def halve(model: ir.Model, peaks: Peaks) -> tuple[set[str], list[str]]:
         if types.get(value) == FLOAT:
             half = ir.Value(name=value.name, type=ir.TensorType(HALF), shape=value.shape)
             value.name = editor.unique(f"{value.name}.fp32")
-            graph.append(
-                ir.node("Cast", [value], {"to": int(HALF)}, outputs=[half], name=editor.unique(f"{half.name}.cast"))
-            )
+            name = editor.unique(f"{half.name}.cast")
+            graph.append(ir.node("Cast", [value], {"to": int(HALF)}, outputs=[half], name=name))
             graph.outputs[index] = half
     return set(map(name_of, narrowed)), kept
 
@@ -64,13 +63,14 @@ def _choose_types(
     # Positions and rotary angles depend on no weight, and need fp32's precision.
     activations = {value for value in graph.inputs if value in types}
     for node in graph:
+        if node.op_type in SHAPE_READERS:
+            continue
         floats = [value for value in node.inputs if value is not None and value in types]
         is_active = node.op_type in DEQUANTIZERS or any(value in activations for value in node.inputs)
         is_active |= node.op_type == "Gather" and any(value.is_initializer() for value in floats)
         outputs = [value for value in node.outputs if value.name and _is_float(value, node, peaks, types)]
-        if node.op_type in SHAPE_READERS:
-            continue
-        activations.update(outputs * is_active)
+        if is_active:
+            activations.update(outputs)
         if node.op_type == "Cast" or not floats:
             types |= dict.fromkeys(outputs, FLOAT)
             continue
@@ -87,7 +87,7 @@ def _is_float(value: ir.Value, node: ir.Node, peaks: Peaks, types: Mapping[ir.Va
     if node.op_type == "Cast":
         return node.attributes.get_int("to") == FLOAT
     # Calibration did not see it: it is one of the rewrite's own, or it only leads to a cache.
-    return node.op_type in DEQUANTIZERS or (node.inputs[0] in types and node.op_type not in SHAPE_READERS)
+    return node.op_type in DEQUANTIZERS or node.inputs[0] in types
 
 
 def _fits(value: ir.Value, peaks: Peaks) -> bool:

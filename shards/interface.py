@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from shards.decoder import Decoder, Input, Role
+from shards.editing import CONTRIB
 from shards.errors import InputError
 from shards.graph import name_of
 
@@ -46,11 +47,14 @@ def read_decoder(
     batch, length = tokens[0].shape or (None, None)
     if isinstance(batch, int) and batch != 1:
         raise _cannot_feed(f"The model only takes batches of exactly {batch} rows")
-    limits = [limit for limit in (context_length, *_rotary_lengths(graph)) if limit]
-    fixed_length = length if isinstance(length, int) else None
-    batched, start_token = isinstance(batch, ir.SymbolicDim), start_token if len(tokens) > 1 else None
-    output = name_of(main_output(graph))
-    return Decoder(tuple(inputs), output, min(limits, default=None), fixed_length, batched, start_token)
+    return Decoder(
+        inputs=tuple(inputs),
+        output=name_of(main_output(graph)),
+        context_length=min(filter(None, (context_length, *_rotary_lengths(graph))), default=None),
+        fixed_length=length if isinstance(length, int) else None,
+        takes_batches=isinstance(batch, ir.SymbolicDim),
+        start_token=start_token if len(tokens) > 1 else None,
+    )
 
 
 def _cannot_feed(cause: str) -> InputError:
@@ -100,8 +104,6 @@ def _rotary_lengths(graph: ir.Graph) -> list[int]:
     tables = [
         node.inputs[index]
         for node in graph
-        if node.domain == "com.microsoft"
-        and (index := ROTARY_TABLE_INPUT.get(node.op_type))
-        and index < len(node.inputs)
+        if node.domain == CONTRIB and (index := ROTARY_TABLE_INPUT.get(node.op_type)) and index < len(node.inputs)
     ]
     return [table.const_value.shape.numpy()[0] for table in tables if table and table.const_value is not None]

@@ -48,8 +48,10 @@ class Measures:
         if self.measured is None:
             return 0, 1
         ranges = self.measured.findings.ranges
-        names = [] if weight and self.scheme.smooths else [name_of(value)]
-        found = next((ranges[name] for name in (*names, *(weight.ends[:1] if weight else ())) if name in ranges), None)
+        if weight and (self.scheme.smooths or name_of(value) not in ranges):
+            found = ranges.get(weight.ends[0])
+        else:
+            found = ranges.get(name_of(value))
         return (found[0], found[1]) if found else None
 
     def constant(self, value: ir.Value) -> np.ndarray:
@@ -65,9 +67,8 @@ class Measures:
         if self.measured is None:
             return np.ones(shape, np.float32)
         if weight.name not in self._scales:
-            chunks = self.measured.origins.chunks(
-                Piece(self.measured.tensors[result_key("scales", weight.label)], 0, False)
-            )
+            piece = Piece(self.measured.tensors[result_key("scales", weight.label)], offset=0, narrowed=False)
+            chunks = self.measured.origins.chunks(piece)  # which checks their digest
             self._scales[weight.name] = np.frombuffer(b"".join(chunks), np.float32).reshape(shape)
         return self._scales[weight.name]
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from shards.coverage import bias_of
 from shards.editing import CONTRIB, Editor
 from shards.graph import name_of
 from shards.spec import Weight
@@ -23,7 +24,7 @@ def multiply(editor: Editor, weight: Weight, node: ir.Node, parts: Parts, accura
         shapes = {"K": weight.k, "N": weight.n, "bits": grid.bits, "block_size": grid.block_size}
         attributes = shapes | {"accuracy_level": accuracy_level}
         product = editor.insert(node, "MatMulNBits", [node.inputs[0], *parts], stem, attributes, CONTRIB)
-    bias = node.inputs[2] if len(node.inputs) > 2 else None
+    bias = bias_of(node)
     return product if bias is None else editor.insert(node, "Add", [product, bias], f"{stem}.biased")
 
 
@@ -81,6 +82,5 @@ def _look_up_columns(editor: Editor, weight: Weight, node: ir.Node, parts: Parts
         columns = gather(_dequantize(editor, weight, node, parts))
     width = editor.constant(f"{stem}.width", np.array([weight.k], np.int64))
     shape = editor.insert(node, "Concat", [editor.insert(node, "Shape", [ids], stem), width], stem, {"axis": 0})
-    return editor.insert(
-        node, "Reshape", [editor.insert(node, "Transpose", [columns], stem, {"perm": [1, 0]}), shape], stem
-    )
+    rows = editor.insert(node, "Transpose", [columns], stem, {"perm": [1, 0]})
+    return editor.insert(node, "Reshape", [rows, shape], stem)

@@ -63,8 +63,7 @@ class ActivationRewriter:
         measures = Measures(self.scheme, self.overrides, products, self.measured, prefix)
         selection = Selection(model.graph, self.scheme, products, measures.obstacle)
         self._record(selection, products, lookups, prefix)
-        rewriter = IntegerRewriter(model, editor, self.scheme, products | lookups, measures, self.float_type)
-        rewriter.rewrite(selection, list(lookups))
+        IntegerRewriter(model, editor, selection, measures, lookups, self.float_type).rewrite()
 
     def finish(self) -> Outcome:
         """Once every graph is rewritten. The inventory gains the weights that stayed float."""

@@ -80,7 +80,9 @@ def read_signature(graph: ir.Graph, head_size: int | None, context_length: int |
         inputs.append(Input(name, role or "given", dtype, shape=_shape_of(value)))
     # Only its name tells a batch from an axis of time or of nodes, along which samples must not be joined or split.
     batched = all(spec.shape and "batch" in str(spec.shape[0]).lower() for spec in inputs if "cache" not in spec.role)
-    return Signature(tuple(inputs), name_of(interface.main_output(graph)), context_length, None, batched)
+    return Signature(
+        tuple(inputs), name_of(interface.main_output(graph)), context_length, fixed_length=None, takes_batches=batched
+    )
 
 
 def _shape_of(value: ir.Value) -> tuple[int | str, ...] | None:
