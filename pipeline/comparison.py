@@ -1,5 +1,6 @@
 """The comparing wave: shards cut from the stitched files, against the float model's last hidden states."""
 
+import uuid
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,7 +74,8 @@ def compare_with(reference: Route, stitched: Stitched, crew: Crew, title: str) -
     assert plan.decoder is not None
     *body, head = plan.parts
     extractor = Extractor(stitched.view, stitched.qdq_level)
-    lane = Lane(stitched.folder / "activations", reference.lane.batches)
+    # A lane of its own, so that it cannot read a batch that a lost worker wrote late for an earlier model.
+    lane = Lane(stitched.folder / "activations" / uuid.uuid4().hex, reference.lane.batches)
     lane.fill(reference.batches)
 
     def quantized(shard: Shard) -> Program:
