@@ -9,7 +9,7 @@ from algorithms.methods import METHODS
 from pipeline import activation_settings
 from pipeline.delivery import described
 from pipeline.samples import Samples
-from pipeline.settings import Job
+from pipeline.settings import FIELDS, Job
 from pipeline.source import Source
 from pipeline.store import Batch, WorkStore, in_batches, key_of, key_of_rows
 from pipeline.wave import Route
@@ -38,8 +38,7 @@ def settings_of(job: Job, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def rare_settings_of(job: Job, names: tuple[str, ...]) -> dict[str, Any]:
-    fields = Job.__pydantic_fields__  # type: ignore[attr-defined]
-    return {name: value for name, value in settings_of(job, names).items() if value != fields[name].default}
+    return {name: value for name, value in settings_of(job, names).items() if value != FIELDS[name].default}
 
 
 class Checkpoints:

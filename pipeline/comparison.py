@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from algorithms.divergence import Divergence
@@ -43,29 +44,29 @@ class CompareTask:
     span: range
     original: Head
     quantized: Head
+    share: slice  # of the batches
     in_wave: bool = True
 
-    def run(self, context: Context) -> Divergence | Fidelity:
+    def run(self, context: Context) -> list[Divergence | Fidelity]:
+        """One result for each row, so that their sum is the same however they were shared."""
         original, quantized = (
             Runner(head.program, head.decoder, Reader(head.weights), context.cpu, quantized=head is self.quantized)
             for head in (self.original, self.quantized)
         )
-        runners, decoder = (original, quantized), self.original.decoder
-        divergence, fidelity = Divergence(), Fidelity()
+        runners, decoder, results = (original, quantized), self.original.decoder, list[Divergence | Fidelity]()
         with (
-            arriving(self.original.lane, self.span.start, context) as expected,
-            arriving(self.quantized.lane, self.span.start, context) as actual,
+            arriving(self.original.lane, self.span.start, context, self.share) as expected,
+            arriving(self.quantized.lane, self.span.start, context, self.share) as actual,
         ):
             for batches in zip(expected, actual, strict=True):
                 for rows in zip(*batches, strict=True):
                     context.check()
-                    ids, carried = rows[0][IDS], tuple(map(_activations, rows))
+                    ids, carried, output = rows[0][IDS], tuple(map(_activations, rows)), decoder.output
                     if isinstance(decoder, Signature):
-                        fidelity += comparing.compare_last_shards(ids, runners, carried, decoder.output)
+                        results.append(comparing.compare_last_shards(ids, runners, carried, output))
                     else:
-                        threads = context.cpu.threads
-                        divergence += comparing.compare_heads(ids[0], runners, carried, decoder.output, threads)
-        return fidelity if isinstance(decoder, Signature) else divergence
+                        results.append(comparing.compare_heads(ids[0], runners, carried, output, context.cpu.threads))
+        return results
 
 
 def compare_with(reference: Route, stitched: Stitched, crew: Crew, title: str) -> Any:
@@ -98,23 +99,23 @@ def compare_with(reference: Route, stitched: Stitched, crew: Crew, title: str) -
                 quantized=True,
             )
         )
-    tasks.append(
-        CompareTask(
-            label="the head",
-            cost=costs.comparison_cost(head.shard, plan.load),
-            span=head.span,
-            original=Head(head.shard.program, plan.decoder, stitched.source.folder, reference.lane),
-            quantized=Head(quantized(head.shard), stitched.decoder, stitched.data_folder, lane),
-        )
+    heads = (
+        Head(head.shard.program, plan.decoder, stitched.source.folder, reference.lane),
+        Head(quantized(head.shard), stitched.decoder, stitched.data_folder, lane),
     )
+    for share, cost in costs.comparison_shares(head.shard, plan.load, lane.batches, len(crew.pool.workers())):
+        tasks.append(CompareTask("the head", cost, head.span, *heads, share))
 
     def discard_input(task: ShardTask | CompareTask) -> None:
-        lane.discard(task.span.start)
+        if isinstance(task, ShardTask):
+            lane.discard(task.span.start)
 
     def has_input(task: ShardTask | CompareTask) -> bool:
         return lane.is_complete(task.span.start) and reference.lane.is_complete(head.span.start)
 
-    return crew.run(title, tasks, discard_input, has_input)[-1]
+    shares = crew.run(title, tasks, discard_input, has_input)[len(body) :]
+    lane.folder.remove_all()
+    return sum(chain(*shares), Fidelity() if isinstance(plan.decoder, Signature) else Divergence())
 
 
 def _activations(row: Row) -> Row:

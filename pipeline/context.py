@@ -31,8 +31,8 @@ class Context:
 
 
 @contextmanager
-def arriving(lane: Lane, cut: int, context: Context) -> Iterator[Iterator[list[Row]]]:
-    """A lane's batches in order, each fetched while the one before it is in use."""
+def arriving(lane: Lane, cut: int, context: Context, share: slice = slice(None)) -> Iterator[Iterator[list[Row]]]:
+    """A lane's batches, or a `share` of them, in order, each fetched while the one before it is in use."""
     abandoned = threading.Event()
 
     def fetch(index: int) -> list[Row]:
@@ -44,7 +44,7 @@ def arriving(lane: Lane, cut: int, context: Context) -> Iterator[Iterator[list[R
             pause = min(1.25 * pause, LONGEST_POLL)
         return rows
 
-    with closing(ahead(fetch, range(lane.batches))) as batches:
+    with closing(ahead(fetch, range(lane.batches)[share])) as batches:
         try:
             yield batches
         finally:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from algorithms.methods import METHODS
+from algorithms.tiles import tiles
 from pipeline.fleet import Cost
 from pipeline.store import BATCH_TOKENS
 from shards import layout
@@ -21,6 +22,7 @@ SECONDS_PER_REMOTE_BYTE = 2e-9  # assumed, for object storage
 SECONDS_PER_LOGIT = 4e-9
 SECONDS_PER_ACTIVATION = 1.5e-9  # norms, gates and attention, for each value that a product puts out
 LOGIT_TOKENS = 128
+SHARE_TOKENS, SHARE_FLOPS = 1024, 2e11  # the least that is worth loading a head for
 HEAD_WIDTH = 64  # attention keeps a square of scores for each head
 
 
@@ -131,6 +133,14 @@ def comparison_cost(head: Shard, load: Workload) -> Cost:
     memory = PROCESS_BYTES + held + 4 * 4 * LOGIT_TOKENS * vocabulary
     flops = 2 * load.gate_tokens * sum(2 * k * n for k, n in head.products)
     return Cost(memory, flops, 0, SECONDS_PER_LOGIT * load.gate_tokens * vocabulary + SECONDS_PER_BYTE * held)
+
+
+def comparison_shares(head: Shard, load: Workload, batches: int, workers: int) -> list[tuple[slice, Cost]]:
+    """A head can be the work of ten layers, and would then hold up the wave. Each share has to load it, though."""
+    whole = comparison_cost(head, load)
+    count = max(1, min(workers, load.gate_tokens // SHARE_TOKENS, int(whole.flops // SHARE_FLOPS)))
+    cost = replace(whole, flops=whole.flops / count, seconds=whole.seconds / count)
+    return [(share, cost) for share in tiles(batches, -(-batches // count))]
 
 
 def copy_cost(size: int) -> Cost:

@@ -68,8 +68,9 @@ def seconds_on(plan: Plan, workers: Sequence[Worker]) -> float:
     stages = [solving, [SimulatedTask(costs.copy_cost(plan.output_bytes // files))] * files]
     if load.gate_tokens:
         gate = [replace(costs.quantized_run_cost(part.shard, load), memory=0) for part in plan.parts[:-1]]
-        gate.append(costs.comparison_cost(plan.parts[-1].shard, load))
-        stages.append([SimulatedTask(cost, -(-load.gate_tokens // load.batch_tokens)) for cost in gate])
+        batches = -(-load.gate_tokens // load.batch_tokens)
+        heads = costs.comparison_shares(plan.parts[-1].shard, load, batches, len(workers))
+        stages += [[SimulatedTask(cost, batches) for cost in gate], [SimulatedTask(cost) for _, cost in heads]]
         whole = costs.whole_model_cost(plan.output_bytes)
         stages.append([SimulatedTask(whole)] if any(whole.memory <= worker.memory for worker in workers) else [])
     return sum(simulate(stage, workers) for stage in stages)

@@ -17,10 +17,11 @@ import onnxruntime
 from algorithms.device import Device
 from algorithms.divergence import Divergence
 from algorithms.tiles import tiles
-from pipeline import machine, trials
+from pipeline import machine, measurements
 from pipeline.exam import Exam, set_exam
 from pipeline.finding import find_graphs
 from pipeline.isolation import isolated
+from pipeline.measurements import Profile
 from pipeline.plan import decoder_of
 from pipeline.progress import Progress
 from pipeline.ranking import Evaluation, Score, ranked
@@ -30,7 +31,6 @@ from pipeline.settings import GATE_TOKENS, Job
 from pipeline.source import Source, open_source
 from pipeline.storage import redacted
 from pipeline.tokens import Tokenization
-from pipeline.trials import Profile
 from pipeline.version import __version__
 from shards import views
 from shards.decoder import Decoder, token_ids
@@ -50,10 +50,6 @@ class Entrant:
     source: Source
     decoder: Decoder
     vocabulary: int | None  # if the graph declares it
-
-    @property
-    def files(self) -> list[str]:
-        return list(self.source.graphs | self.source.data_sizes)
 
 
 def evaluate(
@@ -169,7 +165,7 @@ def _naming(name: str) -> Iterator[None]:
 
 
 class _Bench:
-    """Runs trials on the models, of which the first is the float one."""
+    """Measures the models, of which the first is the float one."""
 
     def __init__(
         self, entrants: Sequence[Entrant], progress: Progress, downloads: ExitStack, device: Device, qdq_level: int
@@ -179,7 +175,7 @@ class _Bench:
         self._threads = device.threads
         self._loaders = []
         for entrant in entrants:
-            folder = downloads.enter_context(entrant.source.folder.on_disk(entrant.files))
+            folder = downloads.enter_context(entrant.source.folder.on_disk(entrant.source.files))
             graphs = [folder / name for name in entrant.source.graphs]
             self._loaders.append(partial(WholeModel, graphs, entrant.decoder, device, qdq_level))
 
@@ -188,7 +184,7 @@ class _Bench:
         texts = [*rows, *(prompt.context for prompts in (exam.prompts if exam else ()) for prompt in prompts)]
         # This comes first because it is short, and finds any model that cannot run.
         with self._stage("Timing", len(everyone)) as run:
-            profiles = [run(index, trials.profile, max(texts, key=len))[0] for index in everyone]
+            profiles = [run(index, measurements.profile, max(texts, key=len))[0] for index in everyone]
         _one_vocabulary(self._entrants, [profile.vocabulary for profile in profiles])
         scores = list(map(_score, self._entrants, profiles))
         if rows:
@@ -200,7 +196,7 @@ class _Bench:
                 score.top1_agreement = total.top1_agreement
         if exam:
             with self._stage("Answering", len(everyone) * sum(map(len, exam.prompts))) as run:
-                answers = [run(index, trials.answer, exam.prompts) for index in everyone]
+                answers = [run(index, measurements.answer, exam.prompts) for index in everyone]
             for score, given in zip(scores, answers, strict=True):
                 score.choices, score.subjects = exam.mark(given, answers[0])
         return scores
@@ -213,21 +209,21 @@ class _Bench:
         with self._stage("Comparing", len(self._entrants) * len(rows)) as run:
             for turn in tiles(len(rows), rows_in_turn):
                 with tempfile.TemporaryDirectory(prefix="shardquant-") as folder:
-                    run(0, trials.save_logits, rows[turn], Path(folder))
+                    run(0, measurements.save_logits, rows[turn], Path(folder))
                     for index, total in enumerate(totals):
-                        parts = run(index + 1, trials.compare_logits, rows[turn], Path(folder), self._threads)
+                        parts = run(index + 1, measurements.compare_logits, rows[turn], Path(folder), self._threads)
                         totals[index] = sum(parts, total)
         return totals
 
     @contextmanager
     def _stage(self, title: str, steps: int) -> Iterator[Callable[..., list[Any]]]:
-        """Yields a function that runs a trial on one model. Each item that the trial yields is a step."""
+        """Yields a function that measures one model. Each item that the measurement yields is a step."""
         with self._progress.stage(title, [1] * steps) as advance:
 
-            def run(index: int, trial: Callable[..., Iterator[Any]], *arguments: Any) -> list[Any]:
+            def run(index: int, measurement: Callable[..., Iterator[Any]], *arguments: Any) -> list[Any]:
                 name, results = self._entrants[index].name, []
                 with _naming(name):
-                    for result in isolated(partial(trial, self._loaders[index], *arguments), name):
+                    for result in isolated(partial(measurement, self._loaders[index], *arguments), name):
                         results.append(result)
                         advance(0)
                 return results
@@ -238,7 +234,7 @@ class _Bench:
 def _score(entrant: Entrant, profile: Profile) -> Score:
     return Score(
         model=entrant.name,
-        bytes=sum(entrant.source.folder.size(name) or 0 for name in entrant.files),
+        bytes=sum(entrant.source.folder.size(name) or 0 for name in entrant.source.files),
         peak_memory_bytes=profile.peak_memory,
         prompt_tokens_per_second=profile.prompt_speed,
         decode_tokens_per_second=profile.decode_speed,

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from fnmatch import fnmatch
 from typing import Any
 
-from pipeline.settings import Job
+from pipeline.settings import FIELDS, Job
 from pipeline.source import GENAI_CONFIG, GRAPH_FILE, Source
 from pipeline.targets import TARGETS
 from shards.errors import InputError
@@ -14,6 +14,7 @@ from shards.errors import InputError
 # Named by content, so that a new model never overwrites the data of the one that it replaces.
 DATA_FILE = "model.onnx.{}.data"
 DATA_FILES = DATA_FILE.format("[0-9a-f]" * 12)
+FILES_WANTED, SMALLEST_CAP = 16, 2**28
 WEB_FOLDER, WEB_SETTINGS, MOST_WEB_CHUNKS = "onnx", "transformers.js_config", 100
 
 
@@ -23,6 +24,13 @@ def is_graph(name: str) -> bool:
 
 def is_data(name: str) -> bool:
     return fnmatch(name, DATA_FILES) or ".onnx_data" in name
+
+
+def file_cap(job: Job, output_bytes: int) -> int:
+    """Workers write a file each, so unless told otherwise a model is divided. A browser's loader names every file."""
+    if job.max_file_size != FIELDS["max_file_size"].default or job.layout == "transformers.js":
+        return job.max_file_size
+    return min(max(output_bytes // FILES_WANTED, SMALLEST_CAP), job.max_file_size)
 
 
 class Naming:

@@ -12,6 +12,7 @@ from pipeline.activation_settings import scheme_of
 from pipeline.costs import Workload
 from pipeline.fleet import Cost
 from pipeline.mixing import Mixer
+from pipeline.naming import file_cap
 from pipeline.report import FloatWeight
 from pipeline.settings import Job
 from pipeline.source import Source
@@ -155,7 +156,7 @@ class Planner:
         outcome = rewriter.finish() if rewriter else None
         skipped = [FloatWeight(**vars(weight)) for weight in self._inventory.skipped]
         size = sum(stitched_size(model, self.halves) for model in self._models)
-        return Plan(parts, load, self.decoder, skipped, self._models, keys, size, job.max_file_size, outcome)
+        return Plan(parts, load, self.decoder, skipped, self._models, keys, size, file_cap(job, size), outcome)
 
     def _load(self, source: Source) -> list[ir.Model]:
         job, models = self._job, source.load()

@@ -27,7 +27,7 @@ def parts_of(message: Message) -> Iterator[Any]:
 def scrubbed_graph(content: bytes) -> bytes:
     """The same computation. Notes that hold no location are kept, since runtimes read some of them."""
     model = onnx.ModelProto.FromString(content)
-    size = model.ByteSize()
+    before = model.SerializeToString()
     for part in list(parts_of(model)):
         if LOCATION.search(getattr(part, "doc_string", "")):
             part.ClearField("doc_string")
@@ -36,7 +36,8 @@ def scrubbed_graph(content: bytes) -> bytes:
                 part.metadata_props.remove(note)
         if isinstance(part, onnx.GraphProto) and LOCATION.search(part.name):
             part.name = "graph"
-    return content if model.ByteSize() == size else bytes(model.SerializeToString())
+    after = bytes(model.SerializeToString())
+    return content if after == before else after
 
 
 def scrubbed_config(content: bytes) -> bytes:

@@ -50,9 +50,13 @@ class Source:
         return sum(map(len, self.graphs.values())) + sum(self.data_sizes.values())
 
     @property
+    def files(self) -> list[str]:
+        return list(self.graphs | self.data_sizes)
+
+    @property
     def whole(self) -> tuple[Folder, list[str], list[str]]:
         """What it takes to load it: its folder, all its files, and which of those are graphs."""
-        return self.folder, list(self.graphs | self.data_sizes), list(self.graphs)
+        return self.folder, self.files, list(self.graphs)
 
     @cached_property
     def glimpses(self) -> dict[str, str]:

@@ -1,17 +1,38 @@
 """Assemble the solved shards into a model in the work store."""
 
 import posixpath
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 from pipeline import costs
-from pipeline.naming import Naming
+from pipeline.context import Context
+from pipeline.fleet import Cost
+from pipeline.naming import DATA_FILE, Naming
 from pipeline.plan import Plan
 from pipeline.report import File
 from pipeline.stage import Crew
 from pipeline.storage import Folder
 from pipeline.store import Solution
-from pipeline.tasks import StitchTask
 from shards import stitching
+
+
+@dataclass(frozen=True)
+class StitchTask:
+    label: str
+    cost: Cost
+    pieces: Sequence[stitching.Piece]
+    origins: stitching.Origins
+    destination: Folder
+    name: str | None  # if it is not to be named after its content
+    in_wave: bool = False
+
+    def run(self, context: Context) -> tuple[str, File]:
+        def content() -> Iterator[bytes | memoryview]:
+            for chunk in stitching.file_content(self.pieces, self.origins):
+                context.check()
+                yield chunk
+
+        return self.destination.write(self.name or (lambda digest: DATA_FILE.format(digest[:12])), content())
 
 
 def stitch(

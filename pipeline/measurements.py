@@ -1,4 +1,4 @@
-"""What `evaluate` does with one model. Each trial runs in a process of its own, and yields as it goes."""
+"""What `evaluate` does with one model. Each measurement runs in a process of its own, and yields as it goes."""
 
 import re
 import statistics
