@@ -15,6 +15,7 @@ from algorithms.equalize import channel_gains, weight_energy
 from algorithms.fitting import Fitter, range_search
 from algorithms.gram import Gram
 from algorithms.grid import Grid, Quantized
+from algorithms.outer import add_outer
 from algorithms.polish import polish
 from algorithms.tiles import column_tiles, tiles
 
@@ -140,7 +141,7 @@ class Solver:
             run = (b & -b) * size
             if run:
                 done, waiting = slice(rows.start, rows.start + run), slice(rows.start - run, rows.start)
-                updated[waiting] += self._across_blocks[done, waiting].T @ errors[done]
+                add_outer(updated[waiting], self._across_blocks[done, waiting], errors[done], [], self._device)
         return Quantized(codes, scales, zeros)
 
 

@@ -4,10 +4,12 @@ BLAS divides a product differently for each thread count, which moves the last b
 on one thread, and the work is divided here, by shape alone: the result is the same on any number of cores.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 COLUMNS = 1024
+THREAD_NAME = "tile"
 
 
 def tiles(stop: int, size: int, start: int = 0) -> list[slice]:
@@ -15,11 +17,12 @@ def tiles(stop: int, size: int, start: int = 0) -> list[slice]:
 
 
 def for_each(work: Callable[[slice], None], parts: Sequence[slice], threads: int) -> None:
-    if threads == 1 or len(parts) < 2:
+    is_nested = threading.current_thread().name.startswith(THREAD_NAME)
+    if threads == 1 or len(parts) < 2 or is_nested:
         for part in parts:
             work(part)
         return
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, THREAD_NAME) as pool:
         list(pool.map(work, parts))
 
 
