@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.lib import format as npy
 
 from pipeline.spool import Example
 from pipeline.storage import Folder, open_folder
@@ -86,11 +85,12 @@ class Lane:
     batches: int
 
     def put(self, cut: int, index: int, rows: Sequence[Row]) -> None:
-        names = json.dumps([list(row) for row in rows]).encode()
-        pieces = (piece for row in rows for array in row.values() for piece in _as_npy(array))
-        # The padding keeps the arrays aligned, so that they are used where they were read.
-        line = names + b" " * (~len(names) % npy.ARRAY_ALIGN) + b"\n"
-        (self.folder / str(cut)).write(str(index), _sealed(line, *pieces))
+        content = io.BytesIO()
+        content.write(json.dumps([list(row) for row in rows]).encode() + b"\n")
+        for row in rows:
+            for array in row.values():
+                np.save(content, array, allow_pickle=False)
+        (self.folder / str(cut)).write(str(index), _sealed(content.getbuffer()))
 
     def get(self, cut: int, index: int) -> list[Row] | None:
         """None until the batch has been written."""
@@ -102,7 +102,7 @@ class Lane:
             (self.folder / str(cut)).remove([str(index)])
             raise DamagedError(self.folder.label(f"{cut}/{index}"))
         file = io.BytesIO(content)
-        return [{name: _from_npy(file, content) for name in names} for names in json.loads(file.readline())]
+        return [{name: np.load(file) for name in names} for names in json.loads(file.readline())]
 
     def fill(self, batches: Sequence[Iterable[Row]]) -> None:
         for index, batch in enumerate(batches):
@@ -130,7 +130,7 @@ class Arrays:
         def content() -> Iterator[bytes | memoryview]:
             for array in arrays:
                 header = json.dumps([array.dtype.str, array.shape]).encode().ljust(HEADER_BYTES)
-                yield from (header, _bytes_of(array))
+                yield from (header, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
             yield b"null".ljust(HEADER_BYTES)
 
         self.folder.write(key_of(key), content())
@@ -163,7 +163,7 @@ class Solutions:
         def content() -> Iterator[memoryview]:
             offset = 0
             for key, array in tensors:
-                raw = _bytes_of(array)
+                raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
                 places[key] = (offset, len(raw), xxhash.xxh3_64_hexdigest(raw))
                 offset += len(raw)
                 yield raw
@@ -209,32 +209,9 @@ class Solutions:
         self.folder.remove([damaged.partition(".")[0] + ".done"])
 
 
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
-def _as_npy(array: np.ndarray) -> tuple[bytes, memoryview]:
-    """What `np.save` writes, without its copy."""
-    header = io.BytesIO()
-    npy.write_array_header_1_0(header, npy.header_data_from_array_1_0(array) | {"fortran_order": False})
-    return header.getvalue(), _bytes_of(array)
-
-
-def _from_npy(file: io.BytesIO, content: bytes) -> np.ndarray:
-    """What `np.load` reads from `file`, as a view of its `content`."""
-    npy.read_magic(file)
-    shape, is_fortran, dtype = npy.read_array_header_1_0(file)
-    array = np.frombuffer(content, dtype, math.prod(shape), file.tell())
-    file.seek(array.nbytes, io.SEEK_CUR)
-    return np.require(array.reshape(shape, order="F" if is_fortran else "C"), requirements="A")
-
-
-def _sealed(*pieces: bytes | memoryview) -> list[bytes | memoryview]:
+def _sealed(content: bytes | memoryview) -> list[bytes | memoryview]:
     """Checkpoints are not flushed to disk, so a power cut can leave one damaged."""
-    digest = xxhash.xxh3_64()
-    for piece in pieces:
-        digest.update(piece)
-    return [*pieces, digest.digest()]
+    return [content, xxhash.xxh3_64_digest(content)]
 
 
 def _is_intact(sealed: bytes) -> bool:
