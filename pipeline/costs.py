@@ -1,8 +1,9 @@
-"""Estimate memory and time from shapes alone. The constants were fitted to runs of `benchmarks/estimates.py`."""
+"""Estimate memory and time from shapes alone. `benchmarks.standard` shows how near the constants come."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from algorithms.gram import buffered_tokens
 from algorithms.methods import METHODS
 from algorithms.tiles import tiles
 from pipeline.fleet import Cost
@@ -44,6 +45,7 @@ def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> C
     sites, plain = (shard.sites, shard.plain) if solves else ((), ())
     held = _held_bytes(shard) if tokens_run or sites else 0
     grams = sum(4 * site.k**2 for site in sites)
+    buffers = sum(4 * site.k * buffered_tokens(site.k) for site in sites)
     running = _running_bytes(shard, load) if tokens_run else 0
     solving = [
         4 * site.k**2
@@ -63,7 +65,7 @@ def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> C
     )
     loops += SECONDS_PER_ACTIVATION * tokens_run * sum(n for _, n in shard.products)
     moved = held + 2 * tokens_run * carried_bytes(shard)
-    memory = PROCESS_BYTES + held + grams + running + max([0, *solving, *rounding])
+    memory = PROCESS_BYTES + held + grams + running + max([buffers, *solving, *rounding])
     return Cost(memory, flops, loops, SECONDS_PER_BYTE * moved, suits_gpu=True)
 
 

@@ -72,7 +72,7 @@ def _solve(X: np.ndarray, W: np.ndarray, device: Device) -> Outcome:
     device.synchronize()
     started = time.perf_counter()
     gram.add(activations, [len(X)])
-    device.synchronize()
+    last_rows = device.to_host(gram.H[-SAMPLED:])
     summed = time.perf_counter()
     gains = gptq.gains(gram, [W], GRID)
     result = gptq.Solver(gram, gains, GRID.block_size, device, polishes=True).quantize(W, GRID, pull=W)
@@ -80,5 +80,4 @@ def _solve(X: np.ndarray, W: np.ndarray, device: Device) -> Outcome:
 
     rounded = result[:SAMPLED].values(len(W)) / gains[:, None]
     error = np.linalg.norm(X @ (rounded - W[:, :SAMPLED])) / np.linalg.norm(X @ W[:, :SAMPLED])
-    last_rows = device.to_host(gram.H[-SAMPLED:])
     return Outcome(summed - started, solved - summed, np.tril(last_rows, len(W) - len(last_rows)), float(error))

@@ -165,3 +165,28 @@ def test_sums_in_bytes_are_close_to_exact_ones_on_any_threads(seed):
     gram = Gram(k, Device(1, byte_product()))
     gram.add(X, [tokens])
     assert not gram.finite
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_gram_matrix_is_the_same_however_its_rows_arrive(seed):
+    random = np.random.default_rng(seed)
+    lengths = random.integers(2, 700, 9).tolist()
+    rows = [random.normal(size=(length, 40)).astype(np.float32) for length in lengths]
+    together, apart, expected = Gram(40), Gram(40), np.zeros((40, 40))
+    together.add(np.concatenate(rows), lengths)
+    for row in rows:
+        apart.add(row, [len(row)])
+        expected += row.T @ row + len(row) / 2 * np.outer(row[0], row[0])
+    assert np.array_equal(together.H, apart.H)
+    np.testing.assert_allclose(apart.H, expected, atol=0.05)
+
+
+@pytest.mark.skipif(byte_product() is None, reason="this processor saturates in integer products")
+def test_feedback_in_bytes_leaves_no_more_error_on_any_threads():
+    X, gram, W = problem(0, 1100, 1030, tokens=1500)
+    devices, gains = [Device(), Device(1, byte_product()), Device(3, byte_product())], np.ones(1100, np.float32)
+    floats, one, three = (gptq.Solver(gram, gains, 32, d).quantize(W, Grid(4, 32, False, FP32)) for d in devices)
+    assert np.array_equal(one.codes, three.codes)
+    assert not np.array_equal(one.codes, floats.codes)
+    in_floats, in_bytes = (np.linalg.norm(X @ (result.values(1100) - W)) for result in (floats, one))
+    assert in_bytes < 1.005 * in_floats

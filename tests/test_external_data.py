@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx.external_data_helper import ExternalDataInfo
 
-from pipeline import InputError
+from pipeline import InputError, naming
 from tests import graphs
 from tests.helpers import RTN, SHORT, digests, relative_error, run, session
 
@@ -147,3 +147,12 @@ def test_a_companion_may_link_to_another_model_but_not_to_a_secret(tmp_path, out
     (model / "config.json").unlink()
     (model / "config.json").symlink_to(other / "config.json")
     assert "config.json" in run(model, out, **RTN).files
+
+
+@pytest.mark.parametrize(("settings", "files"), [({}, 3), ({"max_file_size": "1GB"}, 1)])
+def test_a_large_model_is_divided_unless_a_size_is_asked_for(tmp_path, out, monkeypatch, settings, files):
+    monkeypatch.setattr(naming, "SMALLEST_CAP", 4096)
+    model = graphs.products(tmp_path / "m", [W / 8, W.T / 8, W[::-1] / 8])
+    run(model, out, **RTN, **settings)
+    assert len({place.location for place in places(out)}) == files
+    assert_close_to(model, out)

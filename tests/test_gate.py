@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pipeline import GateError, InputError
+from pipeline import GateError, InputError, costs, machine
 from pipeline.fleet import Cost
 from shards import solving, stitching
 from tests import graphs
@@ -94,3 +94,11 @@ def test_figures_are_those_of_the_accuracy_level_that_the_model_will_run_at(tmp_
     assert fast.kl > 10 * exact.kl
     assert fast.processor
     assert fast.onnxruntime
+
+
+def test_workers_that_share_the_head_give_the_figures_of_one(model, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(costs, "SHARE_FLOPS", 1)
+    alone, shared = (run(model, tmp_path / str(n), data, workers=n, threads=1, **SHORT) for n in (1, 2))
+    assert shared.validation == alone.validation
+    heads = {shift.worker for shift in shared.timeline if shift.task == "the head"}
+    assert len(heads) == min(2, machine.cores())

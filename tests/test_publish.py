@@ -17,7 +17,7 @@ from huggingface_hub import constants
 import deploy.hub
 from pipeline import GateError, InputError, JobError, publish
 from pipeline.origin import record_origin, recorded_origin
-from pipeline.storage import LocalFolder
+from pipeline.storage import LocalFolder, open_folder
 from tests import graphs
 from tests.helpers import RTN, cli, logits, report_of, run, session
 from tests.hub import Refusal, hub_server
@@ -384,3 +384,11 @@ def test_a_rate_limit_is_waited_out(hub, passed, monkeypatch, handler, headers, 
     hub.before[handler] = [refuse(429, headers)]
     assert publish(passed, REPO).changed
     assert pauses == [pause]
+
+
+def test_a_source_on_the_hub_is_seen_to_change(hub):
+    hub.add("maker/moving", {"model.onnx": b"before"})
+    folder = open_folder("hf://maker/moving")
+    before = folder.fingerprint("model.onnx")
+    hub.add("maker/moving", {"model.onnx": b"after!"})
+    assert folder.fingerprint("model.onnx") != before
