@@ -11,14 +11,18 @@ OURS, THEIRS = "#1f6fb2", "#8a8a8a"
 Row = dict[str, str]
 
 
-def record(table: str, label: str, row: Row, order: list[str]) -> None:
-    """Replace one row. A page gets a table where it has the lines `<!-- table NAME -->` and `<!-- end -->`."""
+def record(table: str, label: str, row: Row, order: list[str], adds: bool = False) -> None:
+    """Replace one row, or add cells to it.
+
+    A page gets a table where it has the lines `<!-- table NAME -->` and `<!-- end -->`.
+    """
     print(f"{table}: {label}: {row}", flush=True)
     figures = json.loads(FIGURES.read_text()) if FIGURES.exists() else {}
-    rows = figures.get(table, {}) | {label: row}
+    rows = figures.get(table, {})
+    rows[label] = rows.get(label, {}) | row if adds else row
     figures[table] = rows = {name: rows[name] for name in order if name in rows}
     FIGURES.write_text(json.dumps(figures, indent=1) + "\n")
-    columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
+    columns = list(dict.fromkeys(column for cells in sorted(rows.values(), key=len, reverse=True) for column in cells))
     lines = [["", *columns], ["---"] * (len(columns) + 1)]
     lines += [[name, *(cells.get(column, "") for column in columns)] for name, cells in rows.items()]
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import interfaces
 from benchmarks.measure import GIB, LIKE_FOR_LIKE, SHARDQUANT, FailedError, Measurement, fresh, measure
 from benchmarks.record import Row, plot, record
-from benchmarks.works import TABLES, UNTIMED, Work
+from benchmarks.wide_layer import write_wide_layer
+from benchmarks.works import PLANNED, TABLES, UNJUDGED, UNTIMED, WIDE, Work
 from pipeline import machine
 from shards.sessions import matrix_product
 
@@ -22,6 +24,7 @@ PEERS = Path(__file__).parent / "peers"
 SMALL_CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOOR_TFLOP = {"small": 2.7, "large": 53}
 FLOOR = "arithmetic floor of gptq"
+INTERFACES = {f"interfaces-{size}": size for size in interfaces.JOBS}
 BRIEF_SECONDS = 20  # a shorter work is timed three times, after a warm-up
 
 
@@ -34,47 +37,90 @@ def best_gflops() -> float:
     return 2 * 2048**3 / seconds / 1e9
 
 
-def run(work: Work, options: argparse.Namespace, brief: float) -> Row:
-    model, output = options.models / work.model, options.models / "benchmark-output"
-    calibration, *texts = (options.data / f"{work.model}-{name}.parquet" for name in ("calibration", "test", "other"))
-    script = [dict(options.python).get(work.peer, sys.executable), PEERS / f"{work.peer}.py"]
-    command = {
-        None: [*SHARDQUANT, "quantize", model, output, "--calibration", calibration, *LIKE_FOR_LIKE],
-        "llm_compressor": [*script, "quantize", SMALL_CHECKPOINT, calibration, output],
-        "modelopt_awq": [*script, model, calibration, output],
-    }.get(work.peer, [*script, model, output])
+def timing(command: list[object], output: Path, brief: float, patience: float) -> Row:
     runs: list[Measurement] = []
     while not runs or (len(runs) < 4 and runs[0].seconds < brief):
         fresh(output)
-        try:
-            runs.append(measure([*command, *work.flags.split()], time_cap=options.patience if work.peer else math.inf))
-        except FailedError as error:
-            if not work.peer:
-                raise
-            return {"Seconds": f"{error.measurement.seconds:.0f}, {error.cause}"}
-    row = {
+        runs.append(measure(command, time_cap=patience))
+    return {
         "Seconds": f"{statistics.median(run.seconds for run in runs[1:] or runs):.1f}",
         "Largest process, GiB": f"{max(run.largest_process for run in runs) / GIB:.2f}",
     }
+
+
+def judged(work: Work, output: Path, options: argparse.Namespace) -> Row:
+    row = {}
     if work.peer == "llm_compressor":  # it writes no ONNX
-        scorings = [[*script, "kl", SMALL_CHECKPOINT, text, output] for text in texts]
+        judge = [*script_of(work, options), "kl", SMALL_CHECKPOINT, output]
     else:
-        sizes = (path.stat().st_size for path in output.iterdir() if "onnx" in path.name)
-        row["MB"] = f"{sum(sizes) / 1e6:.0f}"
-        graphs = model / "model.onnx", output / "model.onnx"
-        scorings = [[sys.executable, options.judge, *graphs, text] for text in texts]
-    for column, scoring in zip(("KL", "KL, other text"), scorings, strict=True):
-        printed = subprocess.run([*map(str, scoring)], capture_output=True, check=True, text=True).stdout
+        row["MB"] = f"{sum(path.stat().st_size for path in output.glob('*onnx*')) / 1e6:.0f}"
+        judge = [sys.executable, options.judge, options.models / work.model / "model.onnx", output / "model.onnx"]
+    for column, text in {"KL": "test", "KL, other text": "other"}.items():
+        command = [*map(str, judge), str(options.data / f"{work.model}-{text}.parquet")]
+        printed = subprocess.run(command, capture_output=True, check=True, text=True).stdout
         row[column] = f"{json.loads(printed.splitlines()[-1])['kl']:.4f}"
-    fresh(output)
     return row
+
+
+def planned(arguments: list[object]) -> Row:
+    plan = json.loads(measure([*SHARDQUANT, "plan", *arguments, "--json"]).log)
+    memory = max(plan["peak_memory_bytes"], plan["whole_model_check_bytes"] or 0)
+    return {"Planned seconds": f"{plan['seconds']:.1f}", "Planned GiB": f"{memory / GIB:.2f}"}
+
+
+def script_of(work: Work, options: argparse.Namespace) -> list[object]:
+    return [dict(options.python).get(work.peer, sys.executable), PEERS / f"{work.peer}.py"]
+
+
+def run(table: str, work: Work, options: argparse.Namespace) -> Row:
+    model, output = options.models / work.model, options.models / "benchmark-output"
+    calibration = options.data / f"{work.data or f'{work.model}-calibration'}.parquet"
+    if work.model == WIDE and not model.exists():
+        write_wide_layer(model, calibration)
+    ours = [model, output, "--calibration", calibration, *LIKE_FOR_LIKE, *work.flags.split()]
+    theirs = {
+        "llm_compressor": ["quantize", SMALL_CHECKPOINT, calibration, output],
+        "modelopt_awq": [model, calibration, output],
+    }.get(work.peer or "", [model, output])
+    command = (
+        [*script_of(work, options), *theirs, *work.flags.split()] if work.peer else [*SHARDQUANT, "quantize", *ours]
+    )
+    try:
+        row = timing(
+            command, output, options.brief * (table not in UNTIMED), options.patience if work.peer else math.inf
+        )
+    except FailedError as error:
+        if not work.peer:
+            raise
+        return {"Seconds": f"{error.measurement.seconds:.0f}, {error.cause}"}
+    if table not in UNJUDGED:
+        row |= judged(work, output, options)
+    fresh(output)
+    if table in PLANNED and not work.peer:
+        row |= planned(ours)
+    return {column: cell for column, cell in row.items() if "KL" in column or table not in UNTIMED}
+
+
+def run_table(table: str, options: argparse.Namespace) -> None:
+    order = [*(work.label for work in TABLES[table]), FLOOR]
+    for work in TABLES[table]:
+        if re.search(options.only, work.label):
+            has_floor = work.label == "gptq" and table in FLOOR_TFLOP
+            gflops = best_gflops() if has_floor else 0
+            record(table, work.label, run(table, work, options), order)
+            if has_floor:
+                record(
+                    table, FLOOR, {"Seconds": f"{FLOOR_TFLOP[table] * 1000 / max(gflops, best_gflops()):.1f}"}, order
+                )
+    if table == "small":
+        plot({work.label for work in TABLES[table] if work.peer})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="+", choices=TABLES)
-    parser.add_argument("--only", default="", help="a regular expression for the rows to run")
-    parser.add_argument("--models", type=Path, required=True, help="holds the fp32 exports: small/, large/ and gpt2/")
+    parser.add_argument("tables", nargs="+", choices=[*TABLES, *INTERFACES])
+    parser.add_argument("--only", default="", help="a regular expression for the rows, or the interfaces, to run")
+    parser.add_argument("--models", type=Path, required=True, help="holds the exports: small/, large/ and so on")
     parser.add_argument("--data", type=Path, required=True, help="holds MODEL-{calibration,test,other}.parquet")
     parser.add_argument(
         "--judge", required=True, help="a script that takes FLOAT QUANTIZED TOKENS and prints JSON with kl"
@@ -83,18 +129,12 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=math.inf, help="seconds after which a peer is stopped")
     parser.add_argument("--brief", type=float, default=BRIEF_SECONDS, help="works under these seconds are repeated")
     options = parser.parse_args()
-    gflops = best_gflops()
-    print(f"{machine.processor()}, {machine.cores()} cores, {gflops:.0f} GFLOP/s")
+    print(f"{machine.processor()}, {machine.cores()} cores, {best_gflops():.0f} GFLOP/s")
     for table in options.tables:
-        order = [*(work.label for work in TABLES[table]), FLOOR]
-        for work in TABLES[table]:
-            if re.search(options.only, work.label):
-                row = run(work, options, 0 if table in UNTIMED else options.brief)
-                record(table, work.label, {k: v for k, v in row.items() if "KL" in k or table not in UNTIMED}, order)
-                if work.label == "gptq" and table in FLOOR_TFLOP:
-                    record(table, FLOOR, {"Seconds": f"{FLOOR_TFLOP[table] * 1000 / gflops:.1f}"}, order)
-        if table == "small":
-            plot({work.label for work in TABLES[table] if work.peer})
+        if table in INTERFACES:
+            interfaces.run(INTERFACES[table], options)
+        else:
+            run_table(table, options)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 SEQUENTIAL, DEFAULTS = "--schedule sequential", "--head-bits 8 --accuracy-level 4"
+DEFAULT_JOB = f"{DEFAULTS} --samples 64 --validate"
+WIDE = "wide"
 # A quarter of Small's weights, which makes a mean of 5 bits.
 FIXED_RULE = " ".join(f"--override model.layers.{name}*:bits=8" for name in ("[0-3].", "26.mlp.[ud]", "2[7-9]."))
 
@@ -15,6 +17,7 @@ class Work:
     model: str = "small"
     flags: str = ""
     peer: str | None = None
+    data: str = ""  # the calibration file's name, if it is not the model's own
 
 
 def _methods(model: str) -> list[Work]:
@@ -32,6 +35,14 @@ def _onnxruntime(model: str) -> list[Work]:
     ]
 
 
+def _unseen(label: str, model: str) -> list[Work]:
+    return [
+        Work(f"{label}: gptq", model, data="small-calibration"),
+        Work(f"{label}: rtn", model, "--method rtn", data="small-calibration"),
+        Work(f"{label}: onnxruntime default", model, "rtn", "onnxruntime_default"),
+    ]
+
+
 TABLES = {
     "small": [
         *_methods("small"),
@@ -41,6 +52,18 @@ TABLES = {
     ],
     "large": [*_methods("large"), *_onnxruntime("large")],
     "gpt2": _methods("gpt2"),
+    "unseen": [
+        *_unseen("Optimum's export", "optimum"),
+        *_unseen("dynamo's export", "dynamo"),
+        *_unseen("fp16", "fp16"),
+        *_unseen("151,936 words", "vocabulary"),
+        *_unseen("256 experts", "experts"),
+        Work("4 rows of 2,048 from text: gptq", flags="--samples 4 --seq-len 2048", data="text"),
+        Work("160 rows: gptq", flags="--samples 160"),
+        Work("160 rows: llm-compressor", flags="160", peer="llm_compressor"),
+        Work("a 70B layer: gptq", WIDE, data=WIDE),
+    ],
+    "defaults": [Work(model.title(), model, DEFAULT_JOB) for model in ("small", "large")],
     "variants": [
         Work("gptq, 8-bit head, accuracy level 4", flags=DEFAULTS),
         Work("gptq, 4-bit head", flags="--head-bits 4"),
@@ -60,3 +83,5 @@ TABLES = {
     ],
 }
 UNTIMED = ("gpt2", "samples")  # they show quality alone
+UNJUDGED = ("unseen",)  # some have random weights
+PLANNED = ("large", "unseen", "defaults")  # they show what `plan` expected too
