@@ -7,11 +7,12 @@ from typing import Any
 
 from algorithms.methods import METHODS
 from pipeline import activation_settings
+from pipeline.batches import Batch, in_batches
 from pipeline.delivery import described
 from pipeline.samples import Samples
 from pipeline.settings import FIELDS, Job
 from pipeline.source import Source
-from pipeline.store import Batch, WorkStore, in_batches, key_of, key_of_rows
+from pipeline.store import WorkStore, key_of, key_of_rows
 from pipeline.wave import Route
 from shards.errors import InputError
 

@@ -8,13 +8,14 @@ from typing import Any
 from algorithms.divergence import Divergence
 from algorithms.fidelity import Fidelity
 from pipeline import costs
+from pipeline.batches import IDS, NUMBERS, Row
 from pipeline.context import Context, arriving
 from pipeline.fleet import Cost
 from pipeline.shard_task import Pass, ShardTask
 from pipeline.stage import Crew
 from pipeline.stitched import Stitched
 from pipeline.storage import Folder
-from pipeline.store import IDS, NUMBERS, Lane, Row
+from pipeline.store import Lane
 from pipeline.wave import Route
 from shards import comparing
 from shards.decoder import Decoder

@@ -6,8 +6,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from algorithms.device import Device
+from pipeline.batches import Row
 from pipeline.scheduler import CancelledError
-from pipeline.store import Lane, Row
+from pipeline.store import Lane
 from shards.readahead import ahead
 
 SHORTEST_POLL, LONGEST_POLL = 0.002, 0.25

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from algorithms.gram import buffered_tokens
 from algorithms.methods import METHODS
 from algorithms.tiles import tiles
+from pipeline.batches import BATCH_TOKENS
 from pipeline.fleet import Cost
-from pipeline.store import BATCH_TOKENS
 from shards import layout
 from shards.spec import Shard, Step
 

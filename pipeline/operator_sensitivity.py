@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from algorithms.fidelity import compare_outputs
+from pipeline.batches import IDS, Row
 from pipeline.context import Context
 from pipeline.samples import Rows, are_tensors, take_tokens
-from pipeline.store import IDS, Row
 from pipeline.weighing import Weigher, WeighingTask
 from shards import disturbing
 from shards.disturbing import Rounding

@@ -3,9 +3,9 @@
 import numpy as np
 
 from algorithms.divergence import compare
+from pipeline.batches import IDS, Row
 from pipeline.context import Context
 from pipeline.samples import Rows
-from pipeline.store import IDS, Row
 from pipeline.weighing import TOKENS, Weigher, WeighingTask
 from shards.decoder import token_ids
 from shards.runtime import Runner

@@ -10,11 +10,13 @@ import numpy as np
 from algorithms.gram import Gram
 from algorithms.grid import Quantized
 from algorithms.tiles import tiles
+from pipeline.batches import IDS, NUMBERS, Row, lengths_of
 from pipeline.context import Context
+from pipeline.evidence import check_statistics, survey
 from pipeline.fleet import Cost
-from pipeline.shard_task import check_statistics, check_weights, survey
+from pipeline.shard_task import check_weights
 from pipeline.storage import Folder
-from pipeline.store import IDS, NUMBERS, Arrays, Lane, Row, Solutions, lengths_of
+from pipeline.store import Arrays, Lane, Solutions
 from shards.decoder import Decoder
 from shards.readahead import ahead
 from shards.runtime import Runner

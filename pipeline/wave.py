@@ -5,12 +5,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from pipeline import costs
+from pipeline.batches import Batch, lengths_of
 from pipeline.fleet import Cost
 from pipeline.plan import Part, Plan
 from pipeline.shard_task import Pass, ShardTask
 from pipeline.source import Source
 from pipeline.stage import Crew
-from pipeline.store import Arrays, Batch, Lane, Solutions, lengths_of
+from pipeline.store import Arrays, Lane, Solutions
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from pipeline import costs
+from pipeline.batches import IDS, NUMBERS, Row, in_batches
 from pipeline.context import Context, arriving
 from pipeline.fleet import Cost
 from pipeline.plan import Plan
 from pipeline.samples import SHORTEST_ROW, Rows, count_tokens
 from pipeline.stage import Crew
 from pipeline.storage import Folder
-from pipeline.store import IDS, NUMBERS, Lane, Row, Solution, Solutions, in_batches
+from pipeline.store import Lane, Solution, Solutions
 from shards.decoder import Decoder
 from shards.runtime import Runner
 from shards.spec import Shard, result_key

@@ -13,11 +13,11 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from pipeline import InputError, Job, text_records
+from pipeline.batches import in_batches
 from pipeline.finding import find_graphs
 from pipeline.plan import Planner
 from pipeline.samples import choose_samples
 from pipeline.source import open_source
-from pipeline.store import in_batches
 from tests import graphs
 from tests.helpers import decoded, digests, relative_error, run, write_rows
 
