@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks import inspection
 from benchmarks.measure import GIB, SHARDQUANT, FailedError, fresh, measure
 from benchmarks.peers.int8 import feeds_of
-from pipeline import machine
+from pipeline.workers import machine
 
 HERE = Path(__file__).parent
 CHECKPOINTS = {

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.measure import SHARDQUANT, measure
 from benchmarks.standard import PEERS
 from pipeline import Job
-from pipeline.evaluation import evaluate
+from pipeline.scoring.evaluation import evaluate
 
 GRIDS = ("symmetric", "asymmetric")
 

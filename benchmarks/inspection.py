@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 import shards  # noqa: F401  (it turns the runtime's telemetry off)
-from pipeline import machine
+from pipeline.workers import machine
 
 # isort: split
 import onnxruntime

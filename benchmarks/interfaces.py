@@ -16,7 +16,7 @@ from unittest.mock import patch
 from algorithms.methods import METHODS
 from benchmarks.measure import SHARDQUANT, measure
 from benchmarks.record import record
-from pipeline.storage import open_folder
+from pipeline.storage.folders import open_folder
 from tests.hub import hub_server
 from tests.services import ray_cluster, s3_server
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from algorithms.device import Device
 from benchmarks.standard import PEERS, SMALL_CHECKPOINT
-from pipeline import machine
-from pipeline.exam import set_exam
-from pipeline.finding import find_graphs
-from pipeline.plan import decoder_of
-from pipeline.source import open_source
-from pipeline.tokens import Tokenization
+from pipeline.data.tokens import Tokenization
+from pipeline.models.finding import find_graphs
+from pipeline.models.source import open_source
+from pipeline.planning.plan import decoder_of
+from pipeline.scoring.exam import set_exam
+from pipeline.workers import machine
 from shards import views
 from shards.likelihoods import log_likelihoods
 from shards.whole import WholeModel

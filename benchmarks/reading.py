@@ -12,10 +12,10 @@ from benchmarks.measure import GIB, measure
 READ = """
 import sys, time
 from pipeline import Job
-from pipeline.finding import find_graphs
-from pipeline.plan import Planner
-from pipeline.samples import choose_samples
-from pipeline.source import open_source
+from pipeline.models.finding import find_graphs
+from pipeline.planning.plan import Planner
+from pipeline.data.samples import choose_samples
+from pipeline.models.source import open_source
 job = Job(sys.argv[1], "unused", sys.argv[2], samples=16)
 source = open_source(*find_graphs(job.model))
 planner, started = Planner(job, source), time.perf_counter()

@@ -17,7 +17,7 @@ from benchmarks.measure import GIB, LIKE_FOR_LIKE, SHARDQUANT, FailedError, Meas
 from benchmarks.record import Row, plot, record
 from benchmarks.wide_layer import write_wide_layer
 from benchmarks.works import PLANNED, TABLES, UNJUDGED, UNTIMED, WIDE, Work
-from pipeline import machine
+from pipeline.workers import machine
 from shards.sessions import matrix_product
 
 PEERS = Path(__file__).parent / "peers"

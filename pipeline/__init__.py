@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import GateError, JobError
-from pipeline.report import Report
+from pipeline.output.report import Report
 from pipeline.settings import Job
 from pipeline.version import __version__
 from shards.errors import InputError
 
 if TYPE_CHECKING:
-    from pipeline.evaluation import evaluate
-    from pipeline.publishing import Publication
+    from pipeline.scoring.evaluation import evaluate
+    from pipeline.sharing.publishing import Publication
 
 __all__ = [
     "GateError",
@@ -35,7 +35,7 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 def __getattr__(name: str) -> Any:
     if name != "evaluate":
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    from pipeline.evaluation import evaluate
+    from pipeline.scoring.evaluation import evaluate
 
     return evaluate
 
@@ -48,14 +48,15 @@ def quantize(job: Job, quiet: bool = False) -> Report:
     """
     # Imported late, here and below, to keep `--help` quick.
     from pipeline import job as stages
-    from pipeline import origin, storage
+    from pipeline.output import origin
+    from pipeline.storage import folders
 
     if job.publish is not None:
-        from pipeline import publishing
+        from pipeline.sharing import publishing
 
         finish = publishing.prepare(job, quiet)
     report = stages.run(job, quiet)
-    origin.record_origin(job.model, storage.open_folder(job.output))
+    origin.record_origin(job.model, folders.open_folder(job.output))
     if job.publish is not None:
         finish()
     return report
@@ -78,9 +79,9 @@ def publish(
     Raises `GateError` if the model failed validation, had none or has changed since, `InputError` for an unusable
     name or token, and `JobError` if storage or the Hub keep failing.
     """
-    from pipeline import publishing
     from pipeline.progress import Progress
-    from pipeline.release import Release
+    from pipeline.sharing import publishing
+    from pipeline.sharing.release import Release
 
     release = Release(os.fspath(output), allow_unvalidated)
     release.check_data()
@@ -91,6 +92,6 @@ def package(
     outputs: Iterable[str | os.PathLike[str]], archive: str | os.PathLike[str], *, allow_unvalidated: bool = False
 ) -> dict[str, Any]:
     """Zip the models in `outputs` into `archive`, and return the content of its ranking.json. Raises as `publish`."""
-    from pipeline import bundling
+    from pipeline.sharing import bundling
 
     return bundling.package([os.fspath(output) for output in outputs], os.fspath(archive), allow_unvalidated)

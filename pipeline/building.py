@@ -8,27 +8,29 @@ from typing import Any
 import onnx_ir as ir
 
 from algorithms.divergence import Divergence
-from pipeline import gate, reporting, tuning
-from pipeline.checkpoints import Checkpoints
-from pipeline.comparison import compare_with
-from pipeline.costs import Workload
-from pipeline.mixing import Mixer, Widths
-from pipeline.naming import Naming
-from pipeline.operator_sensitivity import operators_by_harm
-from pipeline.plan import Plan, Planner
-from pipeline.report import Report, Tuning, finite
-from pipeline.samples import Samples
-from pipeline.sensitivity import losses_of
-from pipeline.sequential import Corrector
+from pipeline.choices import tuning
+from pipeline.choices.mixing import Mixer, Widths
+from pipeline.choices.operator_sensitivity import operators_by_harm
+from pipeline.choices.sensitivity import losses_of
+from pipeline.choices.weighing import Weigher
+from pipeline.data.samples import Samples
+from pipeline.models.source import Source
+from pipeline.output import reporting
+from pipeline.output.naming import Naming
+from pipeline.output.report import Report, Tuning, finite
+from pipeline.output.stitch import stitch
+from pipeline.output.stitched import Stitched
+from pipeline.planning.costs import Workload
+from pipeline.planning.plan import Plan, Planner
+from pipeline.schedules.sequential import Corrector
+from pipeline.schedules.wave import solve_shards
 from pipeline.settings import Job
-from pipeline.source import Source
-from pipeline.stage import Crew
-from pipeline.stitch import stitch
-from pipeline.stitched import Stitched
-from pipeline.store import Solution, key_of
+from pipeline.storage.checkpoints import Checkpoints
+from pipeline.storage.store import Solution, key_of
+from pipeline.validation import gate
+from pipeline.validation.comparison import compare_with
 from pipeline.version import __version__
-from pipeline.wave import solve_shards
-from pipeline.weighing import Weigher
+from pipeline.workers.stage import Crew
 from shards import halving
 from shards.measures import Measured
 from shards.spec import Findings

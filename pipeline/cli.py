@@ -55,7 +55,7 @@ def main() -> None:
 
 def _fail(status: int, cause: str, details: str = "") -> NoReturn:
     """Under `ray job submit` every failure exits 1, so the last line carries our own status."""
-    from pipeline.storage import redacted
+    from pipeline.storage.folders import redacted
 
     click.echo(redacted(f"{details}shardquant: exit status {status}: {' '.join(cause.split())}"), err=True)
     sys.exit(status)

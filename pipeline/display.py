@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.report import Report, Validation
+from pipeline.output.report import Report, Validation
 from pipeline.units import duration, size
 
 

@@ -6,28 +6,30 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from pipeline import estimate, tuning, units
-from pipeline.adapting import adapted
+from pipeline import units
 from pipeline.building import Builder
-from pipeline.checkpoints import Checkpoints
-from pipeline.costs import PROCESS_BYTES, Workload
-from pipeline.delivery import Output, described
+from pipeline.choices import tuning
+from pipeline.data.samples import Samples, are_tensors, choose_samples, count_tokens
 from pipeline.errors import GateError, JobError
-from pipeline.export import exported
-from pipeline.finding import find_graphs
-from pipeline.naming import Naming
-from pipeline.plan import Plan, Planner
+from pipeline.models.adapting import adapted
+from pipeline.models.export import exported
+from pipeline.models.finding import find_graphs
+from pipeline.models.source import GRAPH_FILE, Source, open_source
+from pipeline.output.delivery import Output, described
+from pipeline.output.naming import Naming
+from pipeline.output.report import Report
+from pipeline.planning import estimate
+from pipeline.planning.costs import PROCESS_BYTES, Workload
+from pipeline.planning.plan import Plan, Planner
 from pipeline.progress import Progress
-from pipeline.report import Report
-from pipeline.samples import Samples, are_tensors, choose_samples, count_tokens
-from pipeline.scheduler import OutOfMemoryError
+from pipeline.schedules.shard_task import ShardTask
 from pipeline.settings import Job
-from pipeline.shard_task import ShardTask
-from pipeline.source import GRAPH_FILE, Source, open_source
-from pipeline.stage import Crew, OvertakenError, Timeline
-from pipeline.storage import open_folder
-from pipeline.store import WorkStore
-from pipeline.venue import check_lasting, open_venue
+from pipeline.storage.checkpoints import Checkpoints
+from pipeline.storage.folders import open_folder
+from pipeline.storage.store import WorkStore
+from pipeline.workers.scheduler import OutOfMemoryError
+from pipeline.workers.stage import Crew, OvertakenError, Timeline
+from pipeline.workers.venue import check_lasting, open_venue
 from shards.errors import DamagedError, InputError, RefusedError
 
 FRUITLESS_RESTARTS_ALLOWED = 5

@@ -5,7 +5,7 @@ from typing import Any
 import yaml
 
 from pipeline.settings import OPPOSITES
-from pipeline.storage import Folder, locate
+from pipeline.storage.folders import Folder, locate
 from shards.errors import InputError
 
 SIZE_LIMIT = 2**16

@@ -13,6 +13,6 @@ def build() -> str:
     root = Path(__file__).parent.parent
     digest = hashlib.sha256()
     for package in ("algorithms", "pipeline", "shards"):
-        for path in sorted((root / package).glob("*.py")):
+        for path in sorted((root / package).rglob("*.py")):
             digest.update(path.read_text(encoding="utf-8").encode())
     return f"{__version__}+{digest.hexdigest()[:8]}"

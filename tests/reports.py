@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.report import Report
+from pipeline.output.report import Report
 
 WEIGHTS = ("attn.qkv_proj", "attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 SETTINGS = {"method": "gptq", "bits": 4, "block_size": 32, "head_bits": 8, "target": "cpu", "symmetric": False}

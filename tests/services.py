@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import s3fs
 
-from pipeline.ray_session import EMBEDDED_SETTINGS
+from pipeline.workers.ray_session import EMBEDDED_SETTINGS
 from tests.helpers import ROOT, wait_for
 
 PACKAGES = {

@@ -3,10 +3,10 @@ import pytest
 
 from algorithms.device import CPU
 from pipeline import Job
-from pipeline.costs import Workload
-from pipeline.finding import find_graphs
-from pipeline.plan import Planner
-from pipeline.source import open_source
+from pipeline.models.finding import find_graphs
+from pipeline.models.source import open_source
+from pipeline.planning.costs import Workload
+from pipeline.planning.plan import Planner
 from shards.decoder import Decoder
 from shards.runtime import Runner
 from shards.tensors import Reader

@@ -12,12 +12,13 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from pipeline import InputError, Job, text_records
-from pipeline.batches import in_batches
-from pipeline.finding import find_graphs
-from pipeline.plan import Planner
-from pipeline.samples import choose_samples
-from pipeline.source import open_source
+from pipeline import InputError, Job
+from pipeline.data import text_records
+from pipeline.data.batches import in_batches
+from pipeline.data.samples import choose_samples
+from pipeline.models.finding import find_graphs
+from pipeline.models.source import open_source
+from pipeline.planning.plan import Planner
 from tests import graphs
 from tests.helpers import decoded, digests, relative_error, run, write_rows
 
@@ -264,7 +265,7 @@ def test_every_row_counts_in_any_order_and_however_rows_are_stacked(model, tmp_p
         assert report.calibration.tokens == sum(map(len, ordered))
     assert digests(tmp_path / "a") == digests(tmp_path / "b") != digests(tmp_path / "fewer")
     monkeypatch.setattr(
-        "pipeline.checkpoints.in_batches", lambda rows, stacked=False, only=None: in_batches(rows, False, only)
+        "pipeline.storage.checkpoints.in_batches", lambda rows, stacked=False, only=None: in_batches(rows, False, only)
     )
     run(model, tmp_path / "apart", tmp_path / "a.parquet", validate=False)
     for together, apart in zip(decoded(tmp_path / "a"), decoded(tmp_path / "apart"), strict=True):

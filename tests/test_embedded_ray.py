@@ -91,7 +91,8 @@ def test_no_process_outlives_an_interrupted_job(model, tmp_path, out, ending, mo
 
 TWICE_AFTER_IMPORTING_RAY = """
 import os, sys, ray
-from pipeline import Job, quantize, ray_pool
+from pipeline import Job, quantize
+from pipeline.workers import ray_pool
 nodes = ray_pool.live_nodes
 def checked():
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]

@@ -10,16 +10,17 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from algorithms.device import CPU
-from pipeline import InputError, JobError, evaluation
-from pipeline.evaluation import evaluate
-from pipeline.exam import set_exam
-from pipeline.finding import find_graphs
-from pipeline.isolation import isolated
-from pipeline.plan import decoder_of
-from pipeline.questions import read_questions
-from pipeline.ranking import table_lines
-from pipeline.source import open_source
-from pipeline.tokens import Tokenization
+from pipeline import InputError, JobError
+from pipeline.data.tokens import Tokenization
+from pipeline.models.finding import find_graphs
+from pipeline.models.source import open_source
+from pipeline.planning.plan import decoder_of
+from pipeline.scoring import evaluation
+from pipeline.scoring.evaluation import evaluate
+from pipeline.scoring.exam import set_exam
+from pipeline.scoring.isolation import isolated
+from pipeline.scoring.questions import read_questions
+from pipeline.scoring.ranking import table_lines
 from shards.likelihoods import Prompt, log_likelihoods
 from shards.whole import WholeModel
 from tests import graphs

@@ -5,7 +5,8 @@ import onnx
 import pytest
 from onnx.external_data_helper import ExternalDataInfo
 
-from pipeline import InputError, naming
+from pipeline import InputError
+from pipeline.output import naming
 from tests import graphs
 from tests.helpers import RTN, SHORT, digests, relative_error, run, session
 

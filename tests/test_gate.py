@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from pipeline import GateError, InputError, costs, machine
-from pipeline.fleet import Cost
+from pipeline import GateError, InputError
+from pipeline.planning import costs
+from pipeline.workers import machine
+from pipeline.workers.fleet import Cost
 from shards import solving, stitching
 from tests import graphs
 from tests.helpers import SHORT, cli, digests, logits, mean_kl, report_of, run
@@ -76,7 +78,7 @@ def test_a_model_that_cannot_be_validated_is_refused_with_the_remedy(tmp_path, o
 
 
 def test_a_model_too_large_for_any_worker_is_still_judged_shard_by_shard(model, out, monkeypatch):
-    monkeypatch.setattr("pipeline.costs.whole_model_cost", lambda size: Cost(2**60))
+    monkeypatch.setattr("pipeline.planning.costs.whole_model_cost", lambda size: Cost(2**60))
     validation = run(model, out, method="rtn").validation
     assert validation.passed
     assert validation.kl > 0

@@ -2,9 +2,9 @@ import shutil
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from pipeline import whole_checks
-from pipeline.prompts import PROMPTS
-from pipeline.whole_tasks import GENERATED_TOKENS
+from pipeline.validation import whole_checks
+from pipeline.validation.prompts import PROMPTS
+from pipeline.validation.whole_tasks import GENERATED_TOKENS
 from tests import graphs
 from tests.helpers import logits, run
 

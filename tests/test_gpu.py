@@ -14,7 +14,8 @@ from algorithms import fitting, gptq, kernels
 from algorithms.device import Device
 from algorithms.gram import Gram
 from algorithms.grid import Grid
-from pipeline import InputError, machine
+from pipeline import InputError
+from pipeline.workers import machine
 from shards.sessions import matrix_product
 from tests.helpers import ROOT, cli
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 
-from pipeline.venue import wanted_nodes
+from pipeline.workers.venue import wanted_nodes
 from tests.helpers import ROOT, wait_for
 from tests.kube import NAMESPACE, api_server, faltering, manifest, manifests, mounted, relocated
 

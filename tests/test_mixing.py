@@ -5,7 +5,8 @@ import onnx
 import pytest
 
 from algorithms import allocation
-from pipeline import GateError, InputError, building, sensitivity
+from pipeline import GateError, InputError, building
+from pipeline.choices import sensitivity
 from shards import solving
 from tests import graphs
 from tests.helpers import RTN, SHORT, cli, digests, initializer, mean_kl, nodes, report_of, run

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from pipeline import InputError
-from pipeline.venue import wanted_nodes
+from pipeline.workers.venue import wanted_nodes
 from tests import graphs
 from tests.helpers import ROOT, write_rows
 from tests.hub import hub_server
@@ -21,7 +21,8 @@ OVERLAY = "overlays/cpu"
 RAY = Path(sys.executable).with_name("ray")
 SECRETS = ("AWS_SECRET_ACCESS_KEY", "HF_TOKEN", "RAY_AUTH_TOKEN")
 OPEN_WITHOUT_WAITING = """
-from pipeline import Job, progress, ray_pool, venue
+from pipeline import Job, progress
+from pipeline.workers import ray_pool, venue
 
 ray_pool.SCALING = 0
 with venue.open_venue(Job("model", "out"), progress.Progress(quiet=False)) as opened:

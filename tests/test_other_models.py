@@ -11,12 +11,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from algorithms.fidelity import compare_outputs
 from pipeline import GateError, InputError, Job, package, publish
-from pipeline.batches import in_batches
+from pipeline.data.batches import in_batches
+from pipeline.data.samples import choose_samples
 from pipeline.display import summary_lines
-from pipeline.finding import find_graphs
-from pipeline.plan import Planner
-from pipeline.samples import choose_samples
-from pipeline.source import open_source
+from pipeline.models.finding import find_graphs
+from pipeline.models.source import open_source
+from pipeline.planning.plan import Planner
 from tests.helpers import digests, run, session, write_rows
 from tests.other_graphs import WORDS, drawn, picture_classifier, pictures, save, text_classifier, write_pictures
 

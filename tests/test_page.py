@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from pipeline import GateError, InputError, Report, publish
-from pipeline.page import report_page
+from pipeline.output.page import report_page
 from tests.helpers import RTN, SHORT, report_of, run
 from tests.reports import full_report
 

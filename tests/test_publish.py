@@ -16,8 +16,8 @@ from huggingface_hub import constants
 
 import deploy.hub
 from pipeline import GateError, InputError, JobError, publish
-from pipeline.origin import record_origin, recorded_origin
-from pipeline.storage import LocalFolder, open_folder
+from pipeline.output.origin import record_origin, recorded_origin
+from pipeline.storage.folders import LocalFolder, open_folder
 from tests import graphs
 from tests.helpers import RTN, cli, logits, report_of, run, session
 from tests.hub import Refusal, hub_server

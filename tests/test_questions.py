@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import InputError
-from pipeline.questions import read_questions
+from pipeline.scoring.questions import read_questions
 from tests.helpers import ROOT
 
 ROWS = [

@@ -6,10 +6,12 @@ import subprocess
 import numpy as np
 import pytest
 
-from pipeline import InputError, delivery, storage
-from pipeline.delivery import Output
-from pipeline.shard_task import ShardTask
-from pipeline.storage import LocalFolder
+from pipeline import InputError
+from pipeline.output import delivery
+from pipeline.output.delivery import Output
+from pipeline.schedules.shard_task import ShardTask
+from pipeline.storage import folders
+from pipeline.storage.folders import LocalFolder
 from shards import solving, stitching
 from tests import graphs
 from tests.helpers import COMMAND, RTN, SHORT, SHORT_FLAGS, digests, logits, report_of, run, write_rows
@@ -114,7 +116,7 @@ def change_a_weight(model):
 @pytest.mark.parametrize("change", ["weights", "large weights", "data", "bits", "samples", "head_bits"])
 def test_a_change_never_reuses_a_stale_shard(tmp_path, out, monkeypatch, change):
     if change == "large weights":
-        monkeypatch.setattr(storage, "HASHED_UP_TO", 1000)
+        monkeypatch.setattr(folders, "HASHED_UP_TO", 1000)
     model = graphs.decoder(tmp_path / "m", layers=2)
     data = write_rows(tmp_path / "d.parquet", graphs.token_rows(8, 64))
     run(model, out, data, validate=False)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.fleet import Cost, Node, Staffing, Worker
-from pipeline.scheduler import CancelledError, CrashedError, LostError, OutOfMemoryError, Scheduler
-from pipeline.simulation import SimulatedPool, SimulatedTask, simulate
+from pipeline.planning.simulation import SimulatedPool, SimulatedTask, simulate
+from pipeline.workers.fleet import Cost, Node, Staffing, Worker
+from pipeline.workers.scheduler import CancelledError, CrashedError, LostError, OutOfMemoryError, Scheduler
 
 GIB = 2**30
 LAYER = SimulatedTask(Cost(GIB, flops=1e13, suits_gpu=True), batches=128, wave_share=0.9)
@@ -127,7 +127,7 @@ def test_a_task_that_keeps_killing_its_worker_is_not_retried_for_ever():
 
 
 def test_losing_the_only_large_worker_does_not_hang(monkeypatch):
-    monkeypatch.setattr("pipeline.scheduler.PATIENCE_WITH_SMALL_WORKERS", 0)
+    monkeypatch.setattr("pipeline.workers.scheduler.PATIENCE_WITH_SMALL_WORKERS", 0)
     (large,), pool = workers(1, memory=16 * GIB), UnreliablePool(0)
     pool.alive, pool.draw.random, wait = [large, *workers(1)], lambda: 1, pool.wait
 

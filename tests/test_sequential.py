@@ -6,7 +6,7 @@ import pytest
 
 from algorithms import gptq
 from algorithms.grid import Grid
-from pipeline.step_tasks import FinishTask, SolveTask
+from pipeline.schedules.step_tasks import FinishTask, SolveTask
 from tests import graphs
 from tests.helpers import SHORT, SHORT_FLAGS, cli, digests, mean_kl, nodes, run
 from tests.test_algorithms import FP32, problem

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pipeline import GateError, InputError
-from pipeline.tuning import fewest
+from pipeline.choices.tuning import fewest
 from tests.helpers import logits, relative_error, report_of, run, session
 from tests.other_graphs import picture_classifier, pictures, write_pictures
 

@@ -9,7 +9,7 @@ import click
 def clean(output: str, work: str | None) -> None:
     """Remove the checkpoints of every job in OUTPUT's work store. OUTPUT itself is not touched."""
     from pipeline import units
-    from pipeline.store import WorkStore
+    from pipeline.storage.store import WorkStore
 
     store = WorkStore.of(output, work)
     size, where = store.clear(), store.home.label()

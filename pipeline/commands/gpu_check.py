@@ -10,8 +10,8 @@ import pipeline
 @click.option("--tokens", type=click.IntRange(min=1), default=8192, show_default=True, help="For each Gram matrix.")
 def gpu_check(sizes: tuple[str, ...], tokens: int) -> None:
     """Check and time the GPU's maths against the CPU's, at the layer SIZES of 8b and 70b models. Needs no Ray."""
-    from pipeline import machine
-    from pipeline.gpu_check import compare_layer
+    from pipeline.workers import machine
+    from pipeline.workers.gpu_check import compare_layer
 
     gpu, agreed = machine.open_gpu(machine.cores()), True
     for size in sizes or ("8b", "70b"):

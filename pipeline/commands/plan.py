@@ -19,7 +19,7 @@ from pipeline.options import job_from, job_options
 def plan(config: str | None, fleet: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Show the shards, what stays in float, and the size, memory and time to expect. Reads no weights."""
     from pipeline.display import plan_lines
-    from pipeline.preview import preview
+    from pipeline.planning.preview import preview
 
     result = preview(job_from(config, given | {"output": "unused"}), fleet)
     click.echo(json.dumps(result, indent=1) if as_json else "\n".join(plan_lines(result)))

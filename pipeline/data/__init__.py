@@ -1,0 +1,1 @@
+"""Users' data, from files to batches of samples."""

@@ -1,0 +1,56 @@
+"""Group samples into the batches that go from shard to shard."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.data.spool import Example
+
+BATCH_TOKENS = 512
+IDS, NUMBERS = "\0ids", "\0numbers"  # no graph value has these names
+Row = dict[str, np.ndarray]
+Sample = np.ndarray | Example
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Runs of the model. Their arrays are put together only when they are wanted."""
+
+    rows: Sequence[Sample]
+    runs: list[list[int]]
+
+    def __iter__(self) -> Iterator[Row]:
+        for run in self.runs:
+            yield {IDS: np.stack([np.asarray(self.rows[number]) for number in run]), NUMBERS: np.array(run)}
+
+
+def in_batches(rows: Sequence[Sample], stacked: bool = False, only: Iterable[int] | None = None) -> list[Batch]:
+    """The rows, or `only` those of some numbers.
+
+    Short rows share a batch, so that Gram updates and transfers stay large. Rows of one length may also be `stacked`
+    into one run of the model, which needs no padding. They are sorted, so their order in the data changes nothing.
+    """
+    batches: list[list[list[int]]] = []
+    tokens = BATCH_TOKENS
+    for number in sorted(
+        range(len(rows)) if only is None else only, key=lambda number: (-len(rows[number]), rows[number].tobytes())
+    ):
+        if tokens >= BATCH_TOKENS:
+            batches.append([])
+            tokens = 0
+        runs = batches[-1]
+        if not (stacked and runs and _form(rows[runs[-1][0]]) == _form(rows[number])):
+            runs.append([])
+        runs[-1].append(number)
+        tokens += len(rows[number])
+    return [Batch(rows, runs) for runs in batches]
+
+
+def lengths_of(batch: Iterable[Row]) -> list[int]:
+    """Of its rows of tokens. Samples of tensors have none."""
+    return [len(ids) for run in batch if run[IDS].ndim > 1 for ids in run[IDS]]
+
+
+def _form(row: Sample) -> tuple[int, np.dtype]:
+    return len(row), row.dtype

@@ -1,0 +1,213 @@
+"""Choose the rows for calibration, for tuning, and for the gate."""
+
+import heapq
+import math
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import xxhash
+
+from algorithms.sampling import TUNING_TOKENS
+from pipeline.data.spool import Example, Spool
+from pipeline.models.source import Source
+from pipeline.settings import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, DEFAULT_TOKENS, GATE_SAMPLES, GATE_TOKENS, Data, Job
+from pipeline.storage.folders import redacted
+from shards.decoder import Decoder
+from shards.errors import InputError
+from shards.signature import Signature
+
+Rows = list[Any]  # of token ids, or each an `Example`
+GateData = Literal["held-out calibration rows", "validation data", "seeded random tokens"]
+T = TypeVar("T")
+LEAST_KEPT = 1024  # calibration tokens that are never given to the gate
+# Tuning takes one row in so many, up to so many tokens.
+TUNING, TUNING_FOR_TARGET = (16, TUNING_TOKENS), (4, GATE_TOKENS)
+FEWEST_TO_SPLIT = 8  # with fewer rows, all calibrate, and choices are checked on those
+SHORTEST_ROW = 2  # one token to read and one to predict
+FEWEST_GATE_SAMPLES, MOST_VALIDATION_SAMPLES = 4, 256
+
+
+@dataclass(frozen=True)
+class Samples:
+    calibration: Rows
+    gate: Rows
+    gate_data: GateData
+    stackable: bool = False
+    held: tuple[int, ...] = ()  # the calibration rows that are kept for tuning
+
+    @property
+    def tuning(self) -> Rows:
+        return [self.calibration[number] for number in self.held]
+
+    def tried_on(self, job: Job) -> Rows:
+        """The rows that trials are compared on. Accuracy needs all that there are, and no solve sees their labels."""
+        if job.labels:
+            return self.calibration
+        return (self.tuning or self.calibration) if job.target_kl or job.metric else []
+
+    def with_tuning(self, job: Job) -> "Samples":
+        """Hold some calibration rows back. They are drawn by content, so their order in the data changes nothing."""
+        rows = self.calibration
+        one_in, most_tokens = TUNING_FOR_TARGET if job.target_kl else TUNING
+        if job.target_kl and len(rows) < 2:
+            raise InputError("--target-kl needs two rows or more, as it keeps some to tune on. Add data or --samples.")
+        count = max(1, len(rows) // one_in) if job.target_kl or len(rows) >= FEWEST_TO_SPLIT else 0
+        drawn = sorted(range(len(rows)), key=lambda number: xxhash.xxh3_64_intdigest(rows[number].tobytes()))[:count]
+        taken = take_tokens((rows[number] for number in drawn), most_tokens)
+        return replace(self, held=tuple(drawn[: len(taken)]))
+
+
+def count_tokens(rows: Rows) -> int:
+    return sum(map(len, rows))
+
+
+def are_tensors(rows: Rows) -> bool:
+    return bool(rows) and isinstance(rows[0], Example)
+
+
+def row_length(job: Job, decoder: Decoder) -> int:
+    if decoder.fixed_length and job.seq_len not in (None, decoder.fixed_length):
+        raise InputError(f"The model only takes rows of {decoder.fixed_length} tokens. Leave out --seq-len.")
+    if job.seq_len and decoder.context_length and job.seq_len > decoder.context_length:
+        raise InputError(f"--seq-len {job.seq_len} is over the model's limit of {decoder.context_length}. Lower it.")
+    return decoder.fixed_length or job.seq_len or min(DEFAULT_SEQ_LEN, decoder.context_length or DEFAULT_SEQ_LEN)
+
+
+def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int | None, calibrates: bool) -> Samples:
+    if isinstance(decoder, Signature):
+        calibration, gate = _choose_examples(job, source, decoder, vocabulary, calibrates)
+    elif job.calibration or job.validation:
+        calibration, gate = _choose_rows(job, source, decoder, vocabulary, calibrates)
+    else:
+        return Samples([], _random_rows(job, decoder, vocabulary), "seeded random tokens")
+    data: GateData = "validation data" if job.validation else "held-out calibration rows"
+    return Samples(calibration, gate, data, decoder.takes_batches)
+
+
+def _random_rows(job: Job, decoder: Decoder, vocabulary: int | None) -> Rows:
+    length = row_length(job, decoder)
+    if given := decoder.named("given"):
+        raise InputError(
+            f"The model's input {given[0]!r} must come from data. Pass --validation DATA or --no-validate."
+        )
+    shape = (math.ceil(GATE_TOKENS / length), length)
+    return list(np.random.default_rng(0).integers(0, vocabulary, shape, np.int32))
+
+
+def _choose_rows(
+    job: Job, source: Source, decoder: Decoder, vocabulary: int | None, calibrates: bool
+) -> tuple[Rows, Rows]:
+    """Those for calibration, and those for the gate."""
+    from pipeline.data.tokens import Tokenization  # Arrow and the tokenizer are slow to import
+
+    length, tokenization = row_length(job, decoder), Tokenization(source, decoder, vocabulary, job.column)
+
+    def rows_of(data: Data) -> Iterator[np.ndarray]:
+        rows = cut_into_rows(tokenization.documents(data), length, decoder.fixed_length or SHORTEST_ROW, _label(data))
+        most_needed = (job.samples or DEFAULT_TOKENS // SHORTEST_ROW) + GATE_TOKENS
+        return rows if job.shuffle is None else _shuffled(rows, job.shuffle, most_needed)
+
+    rows = rows_of(job.calibration) if job.calibration else iter([])
+    calibration: Rows = []
+    if calibrates:
+        calibration = list(islice(rows, job.samples)) if job.samples else take_tokens(rows, DEFAULT_TOKENS)
+    if not job.validate:
+        return calibration, []
+
+    seen = Counter(row.tobytes() for row in calibration)
+    rows = rows_of(job.validation) if job.validation else rows
+    gate = take_tokens((row for row in rows if row.tobytes() not in seen), GATE_TOKENS)
+    missing = GATE_TOKENS - count_tokens(gate)
+    # With no --samples to honour, calibration gives way to the gate.
+    spare = count_tokens(calibration) - LEAST_KEPT if job.samples is None and not job.validation else 0
+    while missing > 0 and calibration and len(calibration[-1]) <= spare:
+        row = calibration.pop()
+        spare -= len(row)
+        seen[row.tobytes()] -= 1
+        if not seen[row.tobytes()]:
+            gate.append(row)
+            missing -= len(row)
+    if missing > 0:
+        # Calibration would first be brought up to its least.
+        to_add = missing + max(0, -spare) if calibrates else missing
+        fewer = "lower --samples, " if job.samples and count_tokens(calibration) > missing else ""
+        raise InputError(
+            f"Validation needs {GATE_TOKENS:,} tokens that calibration did not use, and only {count_tokens(gate):,} "
+            f"are left. Add {to_add:,} tokens of data, {fewer}or pass --validation DATA or --no-validate."
+        )
+    return calibration, gate
+
+
+def _choose_examples(
+    job: Job, source: Source, signature: Signature, vocabulary: int | None, calibrates: bool
+) -> tuple[Rows, Rows]:
+    """As `_choose_rows`, for a model that is not a language model."""
+    if not job.calibration and not job.validation:
+        raise InputError("The model's inputs must come from data. Pass --validation DATA or --no-validate.")
+
+    from pipeline.data.feeds import Feeding  # Arrow and the tokenizer are slow to import
+
+    feeding, spool, wanted = Feeding(job, source, signature, vocabulary), Spool(), job.samples or DEFAULT_SAMPLES
+
+    def examples_of(data: Data) -> Iterator[Example]:
+        feeds = feeding.samples(data)
+        if (first := next(feeds, None)) is None:
+            raise InputError(f"{_label(data)} has no usable samples. Pass other data, or a reader that is not used up.")
+        examples = map(spool.add, chain([first], feeds))
+        return examples if job.shuffle is None else _shuffled(examples, job.shuffle, wanted + MOST_VALIDATION_SAMPLES)
+
+    examples = examples_of(job.calibration) if job.calibration and (calibrates or not job.validation) else iter([])
+    calibration = list(islice(examples, wanted)) if calibrates else []
+    if not job.validate:
+        return calibration, []
+
+    if job.validation:
+        gate, fewest = list(islice(examples_of(job.validation), MOST_VALIDATION_SAMPLES)), 1
+    else:
+        gate, fewest = list(islice(examples, GATE_SAMPLES)), FEWEST_GATE_SAMPLES
+        # With no --samples to honour, calibration gives way to the gate.
+        share = min(GATE_SAMPLES, max(fewest, (len(calibration) + len(gate)) // 4))
+        while not job.samples and len(gate) < min(share, len(calibration)):
+            gate.append(calibration.pop())
+    seen = {example.digest for example in calibration}
+    gate = [example for example in gate if example.digest not in seen]
+    if len(gate) < fewest:
+        fewer = "lower --samples, " if job.samples else ""
+        raise InputError(
+            f"Validation needs {fewest} or more samples that calibration did not use, and {len(gate)} are left. "
+            f"Add data, {fewer}or pass other --validation DATA or --no-validate."
+        )
+    return calibration, gate
+
+
+def _label(data: Data) -> str:
+    return redacted(data) if isinstance(data, str) else "The data"
+
+
+def take_tokens(rows: Iterator[np.ndarray], tokens: int) -> Rows:
+    taken = []
+    while tokens > 0 and (row := next(rows, None)) is not None:
+        taken.append(row)
+        tokens -= len(row)
+    return taken
+
+
+def cut_into_rows(documents: Iterable[np.ndarray], length: int, shortest: int, url: str) -> Iterator[np.ndarray]:
+    empty = True
+    for ids in documents:
+        for start in range(0, len(ids) - shortest + 1, length):
+            empty = False
+            yield ids[start : start + length].copy()
+    if empty:
+        raise InputError(f"{redacted(url)} has no usable rows: none has {shortest} tokens or more. Pass other data.")
+
+
+def _shuffled(rows: Iterable[T], seed: int, count: int) -> Iterator[T]:
+    """A uniform draw from all the rows, of which only `count` are ever in memory."""
+    draw = random.Random(seed)
+    return iter(heapq.nsmallest(count, rows, key=lambda _: draw.random()))

@@ -1,0 +1,112 @@
+"""Read JSON, JSON Lines, CSV and plain text."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice, tee
+from typing import Any, BinaryIO
+
+from pipeline.data.records import CONTENT, ROW_LIMIT, Columns, Records, plain, record_of
+from shards.errors import InputError
+
+DOCUMENT_LIMIT = 256 * 2**20  # characters in one JSON document, which cannot be streamed
+TITLE_LINES = 20
+SEPARATORS = (",", ";", "\t", "|")
+NO_SEPARATOR = "\x1f"
+
+
+def text_lines(file: BinaryIO, label: str, limit: int) -> Iterator[str]:
+    text = io.TextIOWrapper(file, encoding="utf-8-sig")
+    while line := text.readline(limit):
+        if len(line) == limit:
+            raise InputError(f"{label} has a line of over {limit:,} characters. Split it into shorter rows.")
+        yield line
+
+
+def parse_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise InputError(f"{where} is not valid JSON ({cause}). Correct it.") from None
+
+
+def _from_lines(lines: Iterable[str], label: str, columns: Columns) -> Records:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            where = f"{label}, line {number},"
+            yield where, record_of(parse_json(line, where), where, columns)
+
+
+def read_json_lines(file: BinaryIO, label: str, columns: Columns) -> Records:
+    return _from_lines(text_lines(file, label, ROW_LIMIT), label, columns)
+
+
+def read_json(file: BinaryIO, label: str, columns: Columns) -> Records:
+    """A list of rows, an object that holds one such list, or JSON Lines, which is often given this suffix."""
+    lines, ahead = tee(text_lines(file, label, DOCUMENT_LIMIT))
+    opening = list(islice(filter(str.strip, ahead), 2))
+    del ahead  # or every later line would be kept for it
+    if len(opening) != 1 and all(line.startswith("{") and line.rstrip().endswith("}") for line in opening):
+        yield from _from_lines(lines, label, columns)
+        return
+    text = io.StringIO()
+    for line in lines:
+        if text.tell() + text.write(line) > DOCUMENT_LIMIT:
+            raise InputError(f"{label} is one JSON document of over {DOCUMENT_LIMIT:,} characters. Use JSON Lines.")
+    rows = parse_json(text.getvalue(), label)
+    if isinstance(rows, dict) and not set(map(plain, rows)) & set(columns.wanted):
+        lists = [value for value in rows.values() if isinstance(value, list)]
+        rows = lists[0] if len(lists) == 1 else rows
+    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+        where = f"{label}, row {number},"
+        yield where, record_of(row, where, columns)
+
+
+def read_table(file: BinaryIO, label: str, columns: Columns) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
+    lines = text_lines(file, label, ROW_LIMIT)
+    opening = list(islice(lines, TITLE_LINES))
+    title_lines, separator, header = _find_header(opening, columns)
+    places = {role: header.index(name) for role, name in columns.choose(header, label).items()}
+    holds_lists = plain(header[places[CONTENT]]) in (plain(columns.token_input), "input_ids", "messages")
+
+    def value_of(role: str, cell: str, where: str) -> Any:
+        if columns.tensors and role != CONTENT:
+            return _numbers(cell, where)
+        return parse_json(cell, where) if holds_lists else cell
+
+    reader = csv.reader(chain(opening[title_lines + 1 :], lines), delimiter=separator, strict=True)
+    for fields in reader:
+        where = f"{label}, line {title_lines + 1 + reader.line_num},"
+        if any(field.strip() for field in fields[len(header) :]):
+            raise InputError(f"{where} has {len(fields)} fields, and the header {len(header)}. Put the text in quotes.")
+        cells = {role: fields[place].strip() for role, place in places.items() if place < len(fields)}
+        if cells.get(CONTENT):
+            yield where, {role: value_of(role, cell, where) for role, cell in cells.items() if cell}
+
+
+def _numbers(cell: str, where: str) -> Any:
+    if cell.startswith("["):
+        return parse_json(cell, where)
+    with suppress(ValueError):
+        return float(cell)
+    return cell  # its reader refuses it, and names the column
+
+
+def _find_header(opening: list[str], columns: Columns) -> tuple[int, str, list[str]]:
+    """The first line that names a wanted column, under the separator that makes it do so."""
+    for index, line in enumerate(opening):
+        for separator in (NO_SEPARATOR, *SEPARATORS):
+            with suppress(csv.Error):
+                header = next(csv.reader([line], delimiter=separator))
+                if set(map(plain, header)) & set(columns.wanted):
+                    return index, separator, header
+    return 0, ",", next(filter(None, csv.reader(opening)), [])
+
+
+def read_text(file: BinaryIO, label: str, columns: Columns) -> Records:
+    lines = enumerate(text_lines(file, label, ROW_LIMIT), 1)
+    return ((f"{label}, line {number},", {CONTENT: line.strip()}) for number, line in lines)

@@ -1,0 +1,149 @@
+"""Turn records into unpadded rows of token ids."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from pipeline.data.chat import ChatTemplate
+from pipeline.data.datafiles import read_records
+from pipeline.data.records import CONTENT, MASK, ROW_LIMIT, Columns, Record
+from pipeline.models.source import Source
+from pipeline.settings import Data
+from shards.decoder import TOKENS, Decoder
+from shards.errors import InputError
+
+TOKENIZER_FILE = "tokenizer.json"
+
+
+class Tokenization:
+    def __init__(self, source: Source, decoder: Decoder, vocabulary: int | None, column: str | None) -> None:
+        self._source = source
+        self._vocabulary = vocabulary
+        self._columns = Columns(
+            named=column,
+            token_input=decoder.named("tokens")[0],
+            other_inputs=decoder.named("positions", "zeros", "given"),
+        )
+        self._required = decoder.named("given")
+
+    def documents(self, data: Data) -> Iterator[np.ndarray]:
+        for where, record in read_records(data, self._columns):
+            ids = self._ids(record, where)
+            kept = self._real_tokens(ids, record, where)
+            row = self._with_inputs(ids.astype(np.int32), record, where)[kept]
+            self.check_ids(ids[kept], where)
+            yield row
+
+    def check_ids(self, ids: np.ndarray, where: str) -> None:
+        wrong = ids[(ids < 0) | (ids >= (self._vocabulary or 2**31))]
+        if len(wrong):
+            raise InputError(
+                f"{where} has the token id {wrong[0]}, outside the model's vocabulary of {self._vocabulary}. "
+                "Tokenize it with this model's tokenizer."
+            )
+
+    def _ids(self, record: Record, where: str) -> np.ndarray:
+        content = record[CONTENT]
+        if not isinstance(content, str | list | None):
+            raise InputError(f"{where} holds a {type(content).__name__}. Save text, token ids or a list of messages.")
+        if not content or (isinstance(content, str) and content.isspace()):
+            return np.zeros(0, np.int64)
+        if len(content) > ROW_LIMIT:
+            raise InputError(f"{where} is over {ROW_LIMIT:,} long. Split it into shorter rows.")
+        if isinstance(content, str):
+            return self.encoded(content, where)
+        if isinstance(content[0], dict):
+            return self.encoded(self._chat.render(content, where), where)
+        return _whole_numbers(content, where)
+
+    def _real_tokens(self, ids: np.ndarray, record: Record, where: str) -> np.ndarray | slice:
+        content = record[CONTENT]
+        if not len(ids) or isinstance(content, str) or isinstance(content[0], dict):
+            return slice(None)
+        if record.get(MASK) is None:
+            return self._unpadded(ids)
+        mask = _whole_numbers(record[MASK], where)
+        if len(mask) != len(ids):
+            raise InputError(f"{where} has {len(ids)} ids with a mask of {len(mask)}. Make them match.")
+        return mask != 0
+
+    def _with_inputs(self, ids: np.ndarray, record: Record, where: str) -> np.ndarray:
+        names = [name for name in self._columns.other_inputs if record.get(name) is not None or name in self._required]
+        if not names or not len(ids):
+            return ids
+        fields = {TOKENS: ids}
+        for name in names:
+            try:
+                fields[name] = np.array(record[name], np.float32).reshape(len(ids), *np.shape(record[name])[1:])
+            except (KeyError, TypeError, ValueError):
+                raise InputError(
+                    f"{where} needs a column {name!r} with numbers for each of its {len(ids)} tokens, as the model "
+                    "takes that input. Add it, or use --method rtn --no-validate."
+                ) from None
+        row = np.empty(len(ids), [(name, values.dtype, values.shape[1:]) for name, values in fields.items()])
+        for name, values in fields.items():
+            row[name] = values
+        return row
+
+    def encoded(self, text: str, where: str) -> np.ndarray:
+        try:
+            encoding = self.tokenizer.encode(text)
+        except (TypeError, UnicodeError):
+            raise InputError(
+                f"{where} has half of a surrogate pair, which is not text. Correct or remove it."
+            ) from None
+        ids = encoding.ids
+        # The text may already open with the start token that the tokenizer adds.
+        doubled = len(ids) > 1 and encoding.special_tokens_mask[0] and ids[0] == ids[1]
+        return np.array(ids[1:] if doubled else ids, np.int64)
+
+    @cached_property
+    def _chat(self) -> ChatTemplate:
+        return ChatTemplate(self._source)
+
+    def _unpadded(self, ids: np.ndarray) -> slice:
+        real = np.flatnonzero(ids != self.pad)
+        if not len(real):
+            return slice(0)
+        # Where one token both pads and starts a text, the last of the leading run is real.
+        start = max(0, real[0] - (self.pad == self._start))
+        return slice(start, real[-1] + 1)
+
+    @cached_property
+    def pad(self) -> int | None:
+        configured = self._source.setting("pad_token_id")
+        token = self._source.config("tokenizer_config.json").get("pad_token")
+        if configured is not None or not token or TOKENIZER_FILE not in self._source.companions:
+            return configured
+        return self.tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
+
+    @cached_property
+    def _start(self) -> int | None:
+        return self._source.setting("bos_token_id")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        label = self._source.folder.label(TOKENIZER_FILE)
+        if TOKENIZER_FILE not in self._source.companions:
+            raise InputError(f"The data is text, but there is no {label}. Add it, or pass token ids.")
+        try:
+            tokenizer = Tokenizer.from_buffer(self._source.companions[TOKENIZER_FILE])
+        except ValueError as error:
+            raise InputError(f"{label} cannot be read ({error}). Copy it again, or pass token ids.") from None
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+
+
+def _whole_numbers(values: Any, where: str) -> np.ndarray:
+    with suppress(ValueError):
+        array = np.array(values)
+        # Tokenizers that return tensors wrap each row in a batch of one.
+        array = array[0] if array.ndim == 2 and len(array) == 1 else array
+        if array.ndim == 1 and array.dtype.kind in "biuf" and (np.abs(array) < 2**62).all() and not (array % 1).any():
+            return array.astype(np.int64)
+    raise InputError(f"{where} has a list that is not of whole numbers. Save token ids, text or a list of messages.")

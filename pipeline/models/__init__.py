@@ -1,0 +1,1 @@
+"""The float model as users give it: found, checked, converted and adapted."""

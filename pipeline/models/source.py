@@ -1,0 +1,156 @@
+"""The float model and its companions, checked before any work."""
+
+import json
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import onnx_ir as ir
+import xxhash
+
+from pipeline.storage.folders import Folder, LocalFolder
+from shards import graph, views
+from shards.errors import InputError
+from shards.skimming import without_weights
+from shards.tensors import Reader
+
+GRAPH_FILE = "model.onnx"
+GENAI_CONFIG = "genai_config.json"
+PROTOBUF_LIMIT = 2**31
+COMPANIONS = (
+    "added_tokens.json", "chat_template.j*", "config.json", GENAI_CONFIG, "generation_config.json", "license*",
+    "merges.txt", "notice*", "*processor_config.json", "special_tokens_map.json", "spiece.model", "*.tiktoken",
+    "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Folder
+    graphs: dict[str, bytes]  # an encoder comes before its decoder
+    data_sizes: dict[str, int]  # how much of each data file the graph needs
+    companions: dict[str, bytes]  # the tokenizer, configs and licence
+
+    def load(self) -> list[ir.Model]:
+        """Fresh copies of the graphs, without their weights."""
+        models = [graph.load(content, self.folder.label(name)) for name, content in self.graphs.items()]
+        for node, name, tensor in (entry for model in models for entry in graph.external_attributes(model)):
+            inline = graph.inline_tensor(tensor, Reader(self.folder).raw(tensor).tobytes())
+            node.attributes[name] = ir.AttrTensor(name, ir.serde.deserialize_tensor(inline))
+        for encoder in models[:-1]:
+            views.mark_as_encoder(encoder)
+        return models
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.graphs.values())) + sum(self.data_sizes.values())
+
+    @property
+    def files(self) -> list[str]:
+        return list(self.graphs | self.data_sizes)
+
+    @property
+    def whole(self) -> tuple[Folder, list[str], list[str]]:
+        """What it takes to load it: its folder, all its files, and which of those are graphs."""
+        return self.folder, self.files, list(self.graphs)
+
+    @cached_property
+    def glimpses(self) -> dict[str, str]:
+        return {name: self.folder.glimpse(name) for name in self.data_sizes}
+
+    def fingerprint(self) -> list[str]:
+        return [*map(xxhash.xxh3_128_hexdigest, self.graphs.values()), *map(self.folder.fingerprint, self.data_sizes)]
+
+    def config(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.companions.get(name, b"{}")))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{self.folder.label(name)} is not valid JSON ({error}). Repair or remove it.") from None
+
+    def setting(self, *keys: str) -> int | None:
+        """The first of these whole numbers that the model's configs hold."""
+        genai = self.config(GENAI_CONFIG).get("model", {})
+        merged = self.config("generation_config.json") | self.config("config.json") | genai | genai.get("decoder", {})
+        return next((merged[key] for key in keys if isinstance(merged.get(key), int)), None)
+
+
+def open_source(folder: Folder, names: Sequence[str], weights_needed: bool = True) -> Source:
+    graphs, ends = {}, dict[str, int]()
+    for name in names:
+        label = folder.label(name)
+        if (folder.size(name) or 0) >= PROTOBUF_LIMIT:
+            raise InputError(f"{label} is not an ONNX model (no graph file can reach 2 GiB). Pass the .onnx file.")
+        with folder.on_disk([name]) as directory, (directory / name).open("rb") as file:
+            graphs[name] = without_weights(file, name)
+        model = graph.load(graphs[name], label)
+        for tensor in [
+            *graph.external_initializers(model),
+            *(tensor for *_, tensor in graph.external_attributes(model)),
+        ]:
+            ends[tensor.location] = max(ends.get(tensor.location, 0), tensor.offset + tensor.nbytes)
+    for location, end in ends.items():
+        if location not in names:
+            _check_data_file(folder, names[-1], location, end, weights_needed)
+    return Source(folder, graphs, ends, dict(_companions(folder, names[-1])))
+
+
+def _check_data_file(folder: Folder, graph_name: str, location: str, needed: int, must_exist: bool) -> None:
+    if _escapes(folder, graph_name, location):
+        raise InputError(
+            f"The model's data path {location!r} leads out of its folder, {folder.label()}. "
+            "Export it again with the data beside the graph, or replace links with copies."
+        )
+    size = folder.size(location)
+    if size is None and must_exist:
+        raise InputError(f"The model's data file {folder.label(location)} is missing. Copy it beside the graph.")
+    if size is not None and size < needed:
+        raise InputError(
+            f"The model's data file {folder.label(location)} has {size:,} bytes, but the graph needs {needed:,}. "
+            "Download or export it again."
+        )
+
+
+def _escapes(folder: Folder, graph_name: str, location: str) -> bool:
+    parts = PureWindowsPath(location)  # it splits at both kinds of slash
+    if parts.anchor or ".." in PureWindowsPath(posixpath.normpath(parts.as_posix())).parts:
+        return True
+    return _links_out(folder, location, folder, graph_name)
+
+
+def _links_out(home: Folder, name: str, graph_folder: Folder, graph_name: str) -> bool:
+    if not isinstance(home, LocalFolder) or not isinstance(graph_folder, LocalFolder):
+        return False
+    path = home.path / name
+    if path.resolve().is_relative_to(home.path.resolve()):
+        return False
+    # In a Hub cache, the graph and the other files are links into one `blobs` folder.
+    graph_home = _link_home(graph_folder.path / graph_name)
+    return graph_home is None or graph_home != _link_home(path)
+
+
+def _is_borrowed(home: Folder, name: str) -> bool:
+    """Whether it links to another model's file of its own name. Other programs keep secrets in a config.json."""
+    if not isinstance(home, LocalFolder) or (lender := _link_home(home.path / name)) is None:
+        return False
+    is_a_model = any(next(lender.glob(pattern), None) for pattern in ("*.onnx", "*.safetensors", "tokenizer*"))
+    return is_a_model and (home.path / name).readlink().name == name and not lender.is_relative_to(home.path.resolve())
+
+
+def _link_home(path: Path) -> Path | None:
+    return (path.parent / path.readlink()).parent.resolve() if path.is_symlink() else None
+
+
+def _companions(folder: Folder, graph_name: str) -> Iterator[tuple[str, bytes]]:
+    parent, name = folder.split()
+    # Hub repositories keep their graphs in `onnx/`, and the tokenizer above it.
+    for home in (parent, folder) if name == "onnx" else (folder,):
+        for file in sorted(home.listing()):
+            if any(fnmatch(file.lower(), pattern) for pattern in COMPANIONS):
+                # It would be copied to OUTPUT, and perhaps published.
+                if _links_out(home, file, folder, graph_name) and not _is_borrowed(home, file):
+                    raise InputError(f"{home.label(file)} links out of the model's folder. Replace it with a copy.")
+                yield file, home.read(file)

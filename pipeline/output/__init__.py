@@ -1,0 +1,1 @@
+"""From solved shards to the files in OUTPUT."""

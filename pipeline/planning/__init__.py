@@ -1,0 +1,1 @@
+"""Shards, and what they will cost. No weight is read."""

@@ -1,0 +1,186 @@
+"""From a graph and the settings to shards and the shape of the output. No weight is read."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.activation_settings import scheme_of
+from pipeline.choices.mixing import Mixer
+from pipeline.models.source import Source
+from pipeline.output.naming import file_cap
+from pipeline.output.report import FloatWeight
+from pipeline.planning import costs
+from pipeline.planning.costs import Workload
+from pipeline.settings import Job
+from pipeline.targets import TARGETS
+from pipeline.workers.fleet import Cost
+from shards import opsets, views
+from shards.cutting import Cutter
+from shards.decoder import Decoder
+from shards.errors import InputError
+from shards.interface import read_decoder
+from shards.inventory import Precision, take_inventory
+from shards.measures import Measured
+from shards.quantizing import ActivationRewriter, Outcome, check_operators
+from shards.rewriting import rewrite
+from shards.signature import is_language_model, read_signature
+from shards.spec import Shard, Step
+from shards.stitching import stitched_size
+from shards.unfusing import unfuse
+
+
+@dataclass(frozen=True)
+class Part:
+    """A shard, the segments of the graph that it spans, and what it costs in a run from scratch."""
+
+    span: range
+    shard: Shard
+    tokens_run: int
+    cost: Cost
+    steps: tuple[Step, ...] = ()  # in the sequential schedule
+
+
+@dataclass(frozen=True)
+class Plan:
+    parts: list[Part]
+    load: Workload
+    decoder: Decoder | None  # None if the model is never run
+    float_weights: list[FloatWeight]
+    quantized: list[ir.Model]  # their new initializers are empty until stitching
+    result_keys: dict[str, str]
+    output_bytes: int
+    file_cap: int
+    activations: Outcome | None = None  # with a method that quantizes them
+
+    @property
+    def worker_bytes(self) -> int:
+        """The most that any task needs, leaving aside the whole-model check, which runs only if it fits."""
+        needs = [part.cost.memory for part in self.parts]
+        if self.load.gate_tokens:
+            needs.append(costs.comparison_cost(self.parts[-1].shard, self.load).memory)
+        return max(needs)
+
+    def work_bytes(self, workers: int) -> int:
+        """The work store at its fullest: solutions, with either activations or the stitched copy."""
+        carried = max(costs.carried_bytes(part.shard) for part in self.parts[:-1] or self.parts)
+        activations = carried * (self.load.calibration_tokens + self.load.gate_tokens) * (workers + 1)
+        return self.output_bytes + max(activations, self.output_bytes + carried * self.load.gate_tokens * (workers + 2))
+
+
+class Planner:
+    """Good for one plan, since planning rewrites its copy of the graph."""
+
+    def __init__(self, job: Job, source: Source, widths: Mapping[str, int] | None = None) -> None:
+        """`widths` are what mixed precision has chosen."""
+        self._job, self.scheme = job, scheme_of(job)
+        if self.scheme:
+            check_operators(self.scheme)
+        self._models = self._load(source)
+        opsets.check_opset(self._models[-1], job.opset)
+        self._is_flat = views.is_flat(self._models)
+        if job.mixed and self._is_flat:
+            unfuse(self._models[0])
+        self._view = self._models[0] if self._is_flat else views.flat_view(self._load(source))
+        self.float_type = _float_type(self._view.graph)
+        self.halves = job.dtype == "fp16" and self.float_type != ir.DataType.FLOAT16
+        self.is_half = self.halves or self.float_type == ir.DataType.FLOAT16
+        if self.halves and (
+            self.float_type != ir.DataType.FLOAT or not self._is_flat or any(self._view.graph.subgraphs())
+        ):
+            raise InputError("--dtype fp16 needs one fp32 graph with no branches or loops. Export it as fp16 instead.")
+        precision = Precision(
+            job.bits, None if job.head_bits == "float" else job.head_bits, job.block_size, job.symmetric,
+            "qdq" if job.format == "qdq" else "nbits",
+            np.dtype(np.float16) if self.halves else None, TARGETS[job.target].positive_scales,
+            job.zero_points == "float", job.overrides, job.widths, self.scheme,
+        )  # fmt: skip
+        self._inventory = take_inventory(self._view.graph, [model.graph for model in self._models], precision)
+        if not self._inventory.weights:
+            largest = max(self._inventory.skipped, key=lambda weight: weight.bytes, default=None)
+            cause = f"its largest tensor, {largest.name!r}, stays float: {largest.reason}" if largest else "no weights"
+            raise InputError(f"The model has nothing to quantize ({cause}). Pass one with constant MatMul weights.")
+        self.is_sequential = job.schedule == "sequential" and (widths is not None or not job.mixed)
+        self.mixer = Mixer(job, self._inventory.weights.values()) if job.mixed else None
+        if self.mixer:
+            self._inventory.choose(widths or self.mixer.foreseen(), alone=self.is_sequential)
+        self.vocabulary = self._inventory.vocabulary
+        self.decoder = None
+        self.reads_rows = job.calibrated or job.mixed or job.tuned or self.halves
+        predicts = is_language_model(self._view.graph, self._inventory.head is not None)
+        if self.reads_rows or job.validate:
+            self.decoder = (decoder_of if predicts else signature_of)(self._view, source)
+        if job.mixed and not predicts:
+            raise InputError("Widths are mixed by their cost to a language model's output head, and this is not one.")
+        if job.labels and predicts:
+            raise InputError("--labels is for classifiers, and this is a language model. Use --target-kl.")
+
+    def plan(
+        self, load: Workload, memory: int, solved: Collection[range] = (), measured: Measured | None = None
+    ) -> Plan:
+        """A shard is a layer, halved until it fits `memory`, and as an earlier run halved it if that was `solved`.
+
+        Until activations are `measured`, a graph that quantizes them holds stand-ins for their scales.
+        """
+        job, scheme = self._job, self.scheme
+        float_type = self.float_type or ir.DataType.FLOAT
+        rewriter = scheme and ActivationRewriter(scheme, self._inventory, job.overrides, float_type, measured)
+        ranged = rewriter.ranged(self._view.graph) if rewriter else {}
+        surveyed = self.is_half and self.reads_rows and not scheme
+        cutter = Cutter(self._view, self._inventory, job.method, self._is_flat, surveyed, scheme, ranged)
+        layers = cutter.layers()
+
+        def parts_of(span: range) -> Iterator[Part]:
+            shard = cutter.shard(span)
+            is_last = span.stop == layers[-1].stop
+            tokens = (0 if is_last else load.gate_tokens) + (
+                load.calibration_tokens if shard.surveyed or (scheme and shard.measures) or not is_last else 0
+            )
+            steps = tuple(cutter.steps(span, shard)) if self.is_sequential else ()
+            cost = costs.sequential_cost(shard, steps, load) if steps else costs.shard_cost(shard, tokens, True, load)
+            begun = any(other.start in span and other.stop <= span.stop for other in solved)
+            if span in solved or len(span) == 1 or (cost.memory <= memory and not begun):
+                yield Part(span, shard, tokens, cost, steps)
+            else:
+                yield from parts_of(span[: len(span) // 2])
+                yield from parts_of(span[len(span) // 2 :])
+
+        parts = [part for layer in layers for part in parts_of(layer)]
+        shards, keys = [part.shard for part in parts], dict[str, str]()
+        for model in self._models:
+            prefix = "" if model is self._models[-1] else views.ENCODER
+            then = partial(rewriter.rewrite, model, prefix=prefix) if rewriter else None
+            keys |= rewrite(model, self._inventory.to_rewrite, shards, job.accuracy_level, then)
+        outcome = rewriter.finish() if rewriter else None
+        skipped = [FloatWeight(**vars(weight)) for weight in self._inventory.skipped]
+        size = sum(stitched_size(model, self.halves) for model in self._models)
+        return Plan(parts, load, self.decoder, skipped, self._models, keys, size, file_cap(job, size), outcome)
+
+    def _load(self, source: Source) -> list[ir.Model]:
+        job, models = self._job, source.load()
+        if self.scheme:
+            models = [opsets.at_least(model, self.scheme.opset) for model in models]
+        widths = [job.bits, *(entry.bits for entry in job.overrides if entry.bits)]
+        has_blocks = not self.scheme or self.scheme.smooths or min(widths) < 8 or job.head_bits == 4
+        return [opsets.ready_for_qdq(m, min(widths)) for m in models] if job.format == "qdq" and has_blocks else models
+
+
+def decoder_of(view: ir.Model, source: Source) -> Decoder:
+    limit = source.setting("context_length", "max_position_embeddings", "n_positions")
+    return read_decoder(
+        view.graph, source.setting("head_size", "head_dim"), limit, source.setting("decoder_start_token_id")
+    )
+
+
+def signature_of(view: ir.Model, source: Source) -> Decoder:
+    limit = source.setting("max_position_embeddings", "max_target_positions")
+    return read_signature(view.graph, source.setting("head_size", "head_dim"), limit)
+
+
+def _float_type(graph: ir.Graph) -> ir.DataType | None:
+    """That of the largest float tensor."""
+    tensors = (value.const_value for value in graph.initializers.values())
+    floats = [tensor for tensor in tensors if tensor is not None and tensor.dtype.is_floating_point()]
+    return max(floats, key=lambda tensor: tensor.size).dtype if floats else None

@@ -1,0 +1,1 @@
+"""Calibrating and solving: as one wave, or a site at a time."""

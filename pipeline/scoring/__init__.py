@@ -1,0 +1,1 @@
+"""`shardquant evaluate`."""

@@ -1,0 +1,243 @@
+"""Compare ONNX decoders, from any tool, with their float original. One model is in memory at a time."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from algorithms.device import Device
+from algorithms.divergence import Divergence
+from algorithms.tiles import tiles
+from pipeline.data.samples import SHORTEST_ROW, Rows, count_tokens, cut_into_rows, row_length, take_tokens
+from pipeline.data.tokens import Tokenization
+from pipeline.models.finding import find_graphs
+from pipeline.models.source import Source, open_source
+from pipeline.output.report import finite
+from pipeline.planning.plan import decoder_of
+from pipeline.progress import Progress
+from pipeline.scoring import measurements
+from pipeline.scoring.exam import Exam, set_exam
+from pipeline.scoring.isolation import isolated
+from pipeline.scoring.measurements import Profile
+from pipeline.scoring.ranking import Evaluation, Score, ranked
+from pipeline.settings import GATE_TOKENS, Job
+from pipeline.storage.folders import redacted
+from pipeline.version import __version__
+from pipeline.workers import machine
+from shards import views
+from shards.decoder import Decoder, token_ids
+from shards.errors import InputError
+from shards.interface import main_output
+from shards.whole import WholeModel
+
+SAVED_LOGITS_BYTES = 2**32  # the float model's wait on disk; with more data, the models take several turns
+# The code that is shared with `quantize` ends its messages with remedies that only that command has.
+QUANTIZE_REMEDY = re.compile(r"(, so it cannot be [\w ]*validated|\.? Check the export).*", re.DOTALL)
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    source: Source
+    decoder: Decoder
+    vocabulary: int | None  # if the graph declares it
+
+
+def evaluate(
+    original: Location,
+    quantized: Location | Sequence[Location],
+    data: Location | None = None,
+    *,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    column: str | None = None,
+    questions: Location | None = None,
+    shots: int | None = None,
+    per_subject: int | None = None,
+    accuracy_level: int = 0,
+    threads: int | None = None,
+    quiet: bool = False,
+) -> Evaluation:
+    """Rank `quantized` by closeness to `original` on the text in `data`, the multiple-choice `questions`, or both.
+
+    The arguments are the flags of `shardquant evaluate`. Raises `InputError` for an unusable model, data or setting,
+    and `JobError` if storage fails or a model's process dies.
+    """
+    urls = [original, *([quantized] if isinstance(quantized, str | os.PathLike) else quantized)]
+    if len(urls) < 2 or not (data or questions):
+        raise InputError("Pass the float model, at least one other, and --data DATA, --questions FILE or both.")
+    if not questions and (shots is not None or per_subject is not None):
+        raise InputError("--shots and --per-subject are for multiple choice. Pass --questions FILE.")
+    # `Job` checks the settings that the two commands share.
+    given: dict[str, Any] = {"column": column, "samples": samples, "seq_len": seq_len, "threads": threads}
+    given["accuracy_level"] = accuracy_level
+    job = Job(os.fspath(original), "unused", **given)
+    entrants = [_enter(urls[0], None)]
+    entrants += [_enter(url, entrants[0].source) for url in urls[1:]]
+    vocabulary = _one_vocabulary(entrants, [entrant.vocabulary for entrant in entrants])
+    decoder = _strictest(entrants)
+    tokenization = Tokenization(entrants[0].source, decoder, vocabulary, job.column)
+    rows = _rows(job, os.fspath(data), tokenization, decoder) if data else []
+    exam = set_exam(os.fspath(questions), shots, per_subject, tokenization, decoder) if questions else None
+
+    device = Device(job.threads or machine.cores())
+    with ExitStack() as downloads:
+        bench = _Bench(entrants, Progress(quiet), downloads, device, job.accuracy_level or 1)
+        first, *others = bench.scores(rows, exam)
+    return Evaluation(
+        shardquant=__version__,
+        onnxruntime=onnxruntime.__version__,
+        processor=machine.processor(),
+        threads=device.threads,
+        rows=len(rows),
+        tokens=count_tokens(rows),
+        shots=exam.shots if exam else None,
+        shortened_prompts=exam.shortened if exam else 0,
+        original=first,
+        ranking=ranked(others, by_kl=bool(rows)),
+    )
+
+
+def _enter(url: Location, original: Source | None) -> Entrant:
+    name = redacted(os.fspath(url))
+    folder, graphs = find_graphs(os.fspath(url))
+    if not graphs:
+        raise InputError(f"{name} is a safetensors checkpoint. Pass an ONNX export of it.")
+    source = open_source(folder, graphs)
+    if original:  # other tools often write the graph alone, and the configs say how to feed it
+        source = replace(source, companions=original.companions | source.companions)
+    view = views.flat_view(source.load())
+    with _naming(name):
+        decoder = decoder_of(view, source)
+    shape = main_output(view.graph).shape
+    width = shape[-1] if shape else None
+    return Entrant(name, source, decoder, width if isinstance(width, int) else None)
+
+
+def _one_vocabulary(entrants: Sequence[Entrant], sizes: Sequence[int | None]) -> int | None:
+    for entrant, size in zip(entrants, sizes, strict=True):
+        if sizes[0] and size and size != sizes[0]:
+            raise InputError(
+                f"{entrant.name} predicts {size:,} tokens, and {entrants[0].name} {sizes[0]:,}. "
+                "Pass models that were made from the first."
+            )
+    return sizes[0]
+
+
+def _strictest(entrants: Sequence[Entrant]) -> Decoder:
+    """The float model's inputs, with the limits of all."""
+    decoders = [entrant.decoder for entrant in entrants]
+    fixed = {decoder.fixed_length for decoder in decoders if decoder.fixed_length}
+    if len(fixed) > 1:
+        raise InputError(
+            f"The models only take rows of fixed lengths, which differ: {sorted(fixed)}. Export them alike."
+        )
+    if len({len(entrant.source.graphs) for entrant in entrants}) > 1:
+        raise InputError(
+            "Some of the models have an encoder, and some do not. Pass models that were made from the first."
+        )
+    context = min((decoder.context_length for decoder in decoders if decoder.context_length), default=None)
+    return replace(decoders[0], fixed_length=min(fixed, default=None), context_length=context)
+
+
+def _rows(job: Job, url: str, tokenization: Tokenization, decoder: Decoder) -> Rows:
+    rows = cut_into_rows(
+        tokenization.documents(url), row_length(job, decoder), decoder.fixed_length or SHORTEST_ROW, url
+    )
+    return list(islice(rows, job.samples)) if job.samples else take_tokens(rows, GATE_TOKENS)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name} cannot be evaluated. {QUANTIZE_REMEDY.sub('.', str(error))}") from None
+
+
+class _Bench:
+    """Measures the models, of which the first is the float one."""
+
+    def __init__(
+        self, entrants: Sequence[Entrant], progress: Progress, downloads: ExitStack, device: Device, qdq_level: int
+    ) -> None:
+        self._entrants = entrants
+        self._progress = progress
+        self._threads = device.threads
+        self._loaders = []
+        for entrant in entrants:
+            folder = downloads.enter_context(entrant.source.folder.on_disk(entrant.source.files))
+            graphs = [folder / name for name in entrant.source.graphs]
+            self._loaders.append(partial(WholeModel, graphs, entrant.decoder, device, qdq_level))
+
+    def scores(self, rows: Rows, exam: Exam | None) -> list[Score]:
+        everyone = range(len(self._entrants))
+        texts = [*rows, *(prompt.context for prompts in (exam.prompts if exam else ()) for prompt in prompts)]
+        # This comes first because it is short, and finds any model that cannot run.
+        with self._stage("Timing", len(everyone)) as run:
+            profiles = [run(index, measurements.profile, max(texts, key=len))[0] for index in everyone]
+        _one_vocabulary(self._entrants, [profile.vocabulary for profile in profiles])
+        scores = list(map(_score, self._entrants, profiles))
+        if rows:
+            totals = self._divergences(rows, profiles[0].vocabulary)
+            scores[0].perplexity = finite(totals[0].reference_perplexity)
+            for score, total in zip(scores[1:], totals, strict=True):
+                score.kl, score.kl_standard_error = finite(total.mean_kl), finite(total.kl_standard_error)
+                score.kl_p99, score.perplexity = finite(total.kl_p99), finite(total.perplexity)
+                score.top1_agreement = total.top1_agreement
+        if exam:
+            with self._stage("Answering", len(everyone) * sum(map(len, exam.prompts))) as run:
+                answers = [run(index, measurements.answer, exam.prompts) for index in everyone]
+            for score, given in zip(scores, answers, strict=True):
+                score.choices, score.subjects = exam.mark(given, answers[0])
+        return scores
+
+    def _divergences(self, rows: Rows, vocabulary: int) -> list[Divergence]:
+        if (highest := max(token_ids(row).max() for row in rows)) >= vocabulary:
+            raise InputError(f"The data has the token id {highest}, outside the vocabulary of {vocabulary}.")
+        totals = [Divergence() for _ in self._entrants[1:]]
+        rows_in_turn = max(1, SAVED_LOGITS_BYTES // (np.float32().nbytes * vocabulary * max(map(len, rows))))
+        with self._stage("Comparing", len(self._entrants) * len(rows)) as run:
+            for turn in tiles(len(rows), rows_in_turn):
+                with tempfile.TemporaryDirectory(prefix="shardquant-") as folder:
+                    run(0, measurements.save_logits, rows[turn], Path(folder))
+                    for index, total in enumerate(totals):
+                        parts = run(index + 1, measurements.compare_logits, rows[turn], Path(folder), self._threads)
+                        totals[index] = sum(parts, total)
+        return totals
+
+    @contextmanager
+    def _stage(self, title: str, steps: int) -> Iterator[Callable[..., list[Any]]]:
+        """Yields a function that measures one model. Each item that the measurement yields is a step."""
+        with self._progress.stage(title, [1] * steps) as advance:
+
+            def run(index: int, measurement: Callable[..., Iterator[Any]], *arguments: Any) -> list[Any]:
+                name, results = self._entrants[index].name, []
+                with _naming(name):
+                    for result in isolated(partial(measurement, self._loaders[index], *arguments), name):
+                        results.append(result)
+                        advance(0)
+                return results
+
+            yield run
+
+
+def _score(entrant: Entrant, profile: Profile) -> Score:
+    return Score(
+        model=entrant.name,
+        bytes=sum(entrant.source.folder.size(name) or 0 for name in entrant.source.files),
+        peak_memory_bytes=profile.peak_memory,
+        prompt_tokens_per_second=profile.prompt_speed,
+        decode_tokens_per_second=profile.decode_speed,
+        decode_kl=finite(profile.steps.mean_kl),
+    )

@@ -1,0 +1,1 @@
+"""From OUTPUT to the Hub, or to a zip."""

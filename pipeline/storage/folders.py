@@ -1,0 +1,261 @@
+"""Folders on a disk or in object storage. A file appears whole or not at all."""
+
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import unquote
+
+import numpy as np
+import xxhash
+
+from pipeline.output.report import File
+from shards.errors import InputError
+
+PARTIAL = ".{}.partial"
+PARTIALS = PARTIAL.format("[0-9a-f]" * 32)
+HASHED_UP_TO = 2**28
+GLIMPSES = 64
+Chunks = Iterable[bytes | memoryview]
+
+
+def redacted(text: str) -> str:
+    """`text` without the credentials and signatures that URLs can carry."""
+    text = re.sub(r"(:/+)(?:[^\s/]*:\S*|[^\s/]+)@", r"\1", text)
+    return re.sub(r"\?[\w-]+=[^\s'\")]*", "", text)
+
+
+def open_folder(url: str) -> "Folder":
+    if "://" in url and not url.startswith("file://"):
+        from pipeline.storage.remote import RemoteFolder
+
+        return RemoteFolder.at(url)
+    path = unquote(url.removeprefix("file://")) if url.startswith("file://") else url
+    return LocalFolder(Path(os.path.abspath(Path(path).expanduser())))  # noqa: PTH100
+
+
+def locate(url: str) -> tuple["Folder", str]:
+    """A file's folder and name."""
+    return open_folder(url).split()
+
+
+class Folder(ABC):
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Folder": ...
+
+    @abstractmethod
+    def split(self) -> tuple["Folder", str]:
+        """The parent, and this folder's name in it."""
+
+    @abstractmethod
+    def label(self, name: str = "") -> str:
+        """A location that is safe to print."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def listing(self, deep: bool = False) -> dict[str, int]:
+        """Each file's size, by its relative name. A folder that does not exist is empty."""
+
+    @abstractmethod
+    def fingerprint(self, name: str) -> str:
+        """Something that changes when the file does, and is quick to get."""
+
+    @abstractmethod
+    def glimpse(self, name: str) -> str:
+        """A weaker fingerprint, which is the same on every machine that has the same file."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def read_range(self, name: str, offset: int, length: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def open(self, name: str) -> BinaryIO: ...
+
+    @abstractmethod
+    def remove(self, names: Iterable[str]) -> None:
+        """Files that are already gone are no error."""
+
+    @abstractmethod
+    def remove_all(self) -> None: ...
+
+    @abstractmethod
+    def on_disk(self, names: Iterable[str]) -> AbstractContextManager[Path]:
+        """A local folder that holds these files."""
+
+    @abstractmethod
+    def take(self, name: str, source: "Folder", durably: bool = False) -> None:
+        """Bring a file here by the quickest way, which may remove it from `source`."""
+
+    @abstractmethod
+    def check_writable(self) -> None:
+        """Raise `InputError` unless files can be written here. Leaves nothing behind."""
+
+    @abstractmethod
+    def _draft(self) -> AbstractContextManager[Path]:
+        """A local path to write to, which is removed afterwards."""
+
+    @abstractmethod
+    def _publish(self, draft: Path, name: str) -> None: ...
+
+    def remove_if_empty(self) -> None:  # noqa: B027
+        """Object stores have no empty folders."""
+
+    def write(self, name: str | Callable[[str], str], chunks: Chunks) -> tuple[str, File]:
+        """Write a file. A function as `name` names it after its digest."""
+        digest = xxhash.xxh3_128()
+        with self._draft() as draft:
+            with draft.open("wb") as file:
+                for chunk in chunks:
+                    file.write(chunk)
+                    digest.update(chunk)
+                size = file.tell()
+            final = name if isinstance(name, str) else name(digest.hexdigest())
+            self._publish(draft, final)
+        return final, File(bytes=size, xxh128=digest.hexdigest())
+
+    def digest(self, name: str) -> str:
+        digest = xxhash.xxh3_128()
+        for chunk in self.chunks(name):
+            digest.update(chunk)
+        return digest.hexdigest()
+
+    def chunks(self, name: str) -> Iterator[memoryview]:
+        size, step = self.size(name), 2**25
+        if size is None:
+            raise FileNotFoundError(self.label(name))
+        return (self.read_range(name, start, min(step, size - start)).data for start in range(0, size, step))
+
+
+@dataclass(frozen=True)
+class LocalFolder(Folder):
+    path: Path
+
+    def __truediv__(self, name: str) -> Folder:
+        return LocalFolder(self.path / name)
+
+    def split(self) -> tuple[Folder, str]:
+        return LocalFolder(self.path.parent), self.path.name
+
+    def label(self, name: str = "") -> str:
+        return str(self.path / name)
+
+    def size(self, name: str) -> int | None:
+        with suppress(FileNotFoundError):
+            return (self.path / name).stat().st_size if (self.path / name).is_file() else None
+        return None
+
+    def listing(self, deep: bool = False) -> dict[str, int]:
+        sizes = {}
+        for root, _, names in os.walk(self.path):
+            for name in names:
+                relative = Path(root, name).relative_to(self.path).as_posix()
+                if (size := self.size(relative)) is not None:
+                    sizes[relative] = size
+            if not deep:
+                break
+        return sizes
+
+    def fingerprint(self, name: str) -> str:
+        status = (self.path / name).stat()
+        if status.st_size > HASHED_UP_TO:
+            # Copying tools restore the modification time; none can restore the change time.
+            return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return self.digest(name)
+
+    def glimpse(self, name: str) -> str:
+        digest = xxhash.xxh3_64()
+        with self.open(name) as file:
+            size = file.seek(0, os.SEEK_END)
+            for offset in range(0, size, size // GLIMPSES + 1):
+                file.seek(offset)
+                digest.update(file.read(256))
+        return f"{size} {digest.hexdigest()}"
+
+    def read(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
+        content = np.empty(length, np.uint8)
+        with (self.path / name).open("rb") as file:
+            file.seek(offset)
+            if file.readinto(content.data) != length:
+                raise EOFError(f"{self.label(name)} ends before byte {offset + length}")
+        return content
+
+    def open(self, name: str) -> BinaryIO:
+        return (self.path / name).open("rb")
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.path / name).unlink(missing_ok=True)
+
+    def remove_all(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            self.path.rmdir()
+
+    def on_disk(self, names: Iterable[str]) -> AbstractContextManager[Path]:
+        return nullcontext(self.path)
+
+    def take(self, name: str, source: Folder, durably: bool = False) -> None:
+        if isinstance(source, LocalFolder) and source.device == self.device:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._publish(source.path / name, name, durably)
+            return
+        self.write(name, source.chunks(name))
+        if durably:
+            _flush(self.path / name)
+
+    def check_writable(self) -> None:
+        try:
+            tempfile.TemporaryFile(dir=self.nearest_existing).close()
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be written ({error.strerror}). Choose another folder.") from None
+
+    @property
+    def nearest_existing(self) -> Path:
+        return next(path for path in (self.path, *self.path.parents) if path.exists())
+
+    @property
+    def device(self) -> int:
+        return self.nearest_existing.stat().st_dev
+
+    @contextmanager
+    def _draft(self) -> Iterator[Path]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        draft = self.path / PARTIAL.format(uuid.uuid4().hex)
+        try:
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _publish(self, draft: Path, name: str, durably: bool = False) -> None:
+        if durably:
+            _flush(draft)
+        (self.path / name).parent.mkdir(exist_ok=True)
+        if draft.parent == self.path:
+            draft.replace(self.path / name)
+            return
+        # Two mounts of one device refuse a rename, and then `move` copies.
+        with self._draft() as nearby:
+            shutil.move(draft, nearby)
+            nearby.replace(self.path / name)
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())

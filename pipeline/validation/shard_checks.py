@@ -1,0 +1,88 @@
+"""The gate's first check: each stitched shard must be what its solve made, whatever its width."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pipeline.output.report import ShardCheck, finite
+from pipeline.output.stitched import Stitched
+from pipeline.planning import costs
+from pipeline.planning.plan import Part
+from pipeline.storage.folders import Folder
+from pipeline.storage.store import Solution, Solutions
+from pipeline.workers.context import Context
+from pipeline.workers.fleet import Cost
+from pipeline.workers.stage import Crew
+from shards import graph
+from shards.extraction import Extractor
+from shards.layout import layout
+from shards.probing import Probe, is_copy
+from shards.spec import result_key
+from shards.tensors import Reader, Stored
+
+TOLERANCE, FLOAT_NOISE = 0.1, 1e-7
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckTask:
+    """Weights are probed. What no probe reaches, such as folded norms and experts, is compared byte for byte."""
+
+    label: str
+    cost: Cost
+    number: int
+    probes: Sequence[Probe]
+    predicted: Sequence[float]
+    copies: Sequence[tuple[Stored, Stored]]  # as stitched, and as solved
+    stitched: Folder
+    solutions: Solutions
+    in_wave: bool = False
+
+    def run(self, context: Context) -> ShardCheck:
+        stitched, solutions = Reader(self.stitched), Reader(self.solutions)
+        errors = [probe.error(stitched, solutions, context.cpu) for probe in self.probes]
+        is_intact = all(is_copy(*pair, stitched, solutions) for pair in self.copies)
+        return ShardCheck(
+            shard=self.number,
+            predicted=_mean(self.predicted),
+            measured=finite(_mean(errors)) if is_intact else None,
+            passed=is_intact and np.allclose(errors, self.predicted, rtol=TOLERANCE, atol=FLOAT_NOISE),
+        )
+
+
+def check_shards(
+    stitched: Stitched, solutions: Solutions, solved: Mapping[range, Solution], crew: Crew
+) -> list[ShardCheck]:
+    plan, extractor, initializers = stitched.plan, Extractor(stitched.view), stitched.view.graph.initializers
+
+    def task_for(number: int, part: Part) -> CheckTask:
+        tensors, predicted = solved[part.span].tensors, solved[part.span].findings.predicted
+        weights = [weight for weight in part.shard.weights if not weight.experts and weight.label in predicted]
+        probes = [
+            Probe(w, extractor.extract(w.ends[:1], w.ends[1:]), tensors[result_key("witness", w.label)])
+            for w in weights
+        ]
+        unprobed = tensors.keys() - {result_key(name, weight.label) for weight in weights for name in layout(weight)}
+        copies = [
+            (graph.stored(initializers[name]), tensors[key])
+            for name, key in plan.result_keys.items()
+            if key in unprobed and name in initializers
+        ]
+        cost = costs.probe_cost(part.shard)
+        return CheckTask(
+            label=f"shard {number}",
+            cost=replace(cost, memory=min(cost.memory, plan.worker_bytes)),
+            number=number,
+            probes=probes,
+            predicted=[predicted[weight.label] for weight in weights],
+            copies=copies,
+            stitched=stitched.data_folder,
+            solutions=solutions,
+        )
+
+    parts = (part for part in plan.parts if part.shard.weights)
+    return crew.run("Checking", [task_for(number, part) for number, part in enumerate(parts)])
+
+
+def _mean(errors: Sequence[float]) -> float:
+    return sum(errors) / max(1, len(errors))

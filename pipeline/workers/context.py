@@ -1,0 +1,52 @@
+"""What every task needs of the worker that runs it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+
+from algorithms.device import Device
+from pipeline.data.batches import Row
+from pipeline.storage.store import Lane
+from pipeline.workers.scheduler import CancelledError
+from shards.readahead import ahead
+
+SHORTEST_POLL, LONGEST_POLL = 0.002, 0.25
+
+
+@dataclass
+class Context:
+    """The worker, as a task sees it."""
+
+    device: Device
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def cpu(self) -> Device:
+        """The gate runs here on any worker, since its figures must be those of the target's kernels."""
+        return Device(self.device.threads)
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise CancelledError
+
+
+@contextmanager
+def arriving(lane: Lane, cut: int, context: Context, share: slice = slice(None)) -> Iterator[Iterator[list[Row]]]:
+    """A lane's batches, or a `share` of them, in order, each fetched while the one before it is in use."""
+    abandoned = threading.Event()
+
+    def fetch(index: int) -> list[Row]:
+        pause = SHORTEST_POLL
+        while (rows := lane.get(cut, index)) is None:
+            context.check()
+            if abandoned.wait(pause):
+                raise CancelledError
+            pause = min(1.25 * pause, LONGEST_POLL)
+        return rows
+
+    with closing(ahead(fetch, range(lane.batches)[share])) as batches:
+        try:
+            yield batches
+        finally:
+            abandoned.set()
