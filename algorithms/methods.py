@@ -1,5 +1,4 @@
-"""The quantization methods. One for weights alone is the module of its name in this package.
-Only workers import it.
+"""The quantization methods. One for weights alone is the module of its name here, which only workers import.
 
 A method that needs no data has `quantize(W, grid)`. A calibrated one has `gains(gram, weights, grid)`, which
 equalizes a site's channels, and `Solver(gram, gains, block_size, device)`, whose `quantize(W, grid)` rounds a weight.
@@ -15,7 +14,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Method:
     calibrated: bool
-    recipe: int = 1  # raise it with any change to the method's codes, so that no stored shard is reused
+    recipe: int = 1  # raise it with any change to the method's maths, so that no stored shard is reused
     activations: bool = False
 
 

@@ -1,6 +1,7 @@
 """Sums of outer products, `out += Xᵀ Y`: in 8-bit integers where the processor is several times faster that way.
 
-Rounding a channel to 8 bits adds at most `tokens / 190,000` of its energy as noise, which the damping dwarfs.
+Rounding a channel to 8 bits adds at most `tokens / 190,000` of its energy as noise, which the damping and the
+weights' own rounding dwarf.
 """
 
 from collections.abc import Sequence
