@@ -16,7 +16,6 @@ import onnxruntime
 
 from algorithms.device import Device
 from algorithms.divergence import Divergence
-from algorithms.tiles import tiles
 from pipeline.data.samples import SHORTEST_ROW, Rows, count_tokens, cut_into_rows, row_length, take_tokens
 from pipeline.data.tokens import Tokenization
 from pipeline.models.finding import find_graphs
@@ -42,6 +41,7 @@ from shards.whole import WholeModel
 SAVED_LOGITS_BYTES = 2**32  # the float model's wait on disk; with more data, the models take several turns
 # The code that is shared with `quantize` ends its messages with remedies that only that command has.
 QUANTIZE_REMEDY = re.compile(r"(, so it cannot be [\w ]*validated|\.? Check the export).*", re.DOTALL)
+Run = Callable[..., list[Any]]  # a measurement, on a model that is loaded
 Location = str | os.PathLike[str]
 
 
@@ -183,53 +183,71 @@ class _Bench:
     def scores(self, rows: Rows, exam: Exam | None) -> list[Score]:
         everyone = range(len(self._entrants))
         texts = [*rows, *(prompt.context for prompts in (exam.prompts if exam else ()) for prompt in prompts)]
-        # This comes first because it is short, and finds any model that cannot run.
-        with self._stage("Timing", len(everyone)) as run:
-            profiles = [run(index, measurements.profile, max(texts, key=len))[0] for index in everyone]
-        _one_vocabulary(self._entrants, [profile.vocabulary for profile in profiles])
+        profiles, totals = self._compare(rows, max(texts, key=len))
         scores = list(map(_score, self._entrants, profiles))
         if rows:
-            totals = self._divergences(rows, profiles[0].vocabulary)
             scores[0].perplexity = finite(totals[0].reference_perplexity)
             for score, total in zip(scores[1:], totals, strict=True):
                 score.kl, score.kl_standard_error = finite(total.mean_kl), finite(total.kl_standard_error)
                 score.kl_p99, score.perplexity = finite(total.kl_p99), finite(total.perplexity)
                 score.top1_agreement = total.top1_agreement
         if exam:
-            with self._stage("Answering", len(everyone) * sum(map(len, exam.prompts))) as run:
-                answers = [run(index, measurements.answer, exam.prompts) for index in everyone]
+            answers = []
+            with self._progress.stage("Answering", [1] * len(everyone) * sum(map(len, exam.prompts))) as advance:
+                for index in everyone:
+                    with self._loaded(index, advance) as run:
+                        answers.append(run(measurements.answer, exam.prompts))
             for score, given in zip(scores, answers, strict=True):
                 score.choices, score.subjects = exam.mark(given, answers[0])
         return scores
 
-    def _divergences(self, rows: Rows, vocabulary: int) -> list[Divergence]:
-        if (highest := max(token_ids(row).max() for row in rows)) >= vocabulary:
-            raise InputError(f"The data has the token id {highest}, outside the vocabulary of {vocabulary}.")
-        totals = [Divergence() for _ in self._entrants[1:]]
-        rows_in_turn = max(1, SAVED_LOGITS_BYTES // (np.float32().nbytes * vocabulary * max(map(len, rows))))
-        with self._stage("Comparing", len(self._entrants) * len(rows)) as run:
-            for turn in tiles(len(rows), rows_in_turn):
+    def _compare(self, rows: Rows, timed_on: np.ndarray) -> tuple[list[Profile], list[Divergence]]:
+        """Each model is timed when it is first loaded. So one that cannot run is found in the first turn."""
+        profiles, totals = list[Profile](), [Divergence() for _ in self._entrants[1:]]
+        with self._progress.stage("Comparing", [1] * len(self._entrants) * (1 + len(rows))) as advance:
+
+            @contextmanager
+            def timed(index: int) -> Iterator[Run]:
+                with self._loaded(index, advance) as run:
+                    if index == len(profiles):
+                        profiles.extend(run(measurements.profile, timed_on))
+                    _one_vocabulary(self._entrants[: len(profiles)], [profile.vocabulary for profile in profiles])
+                    yield run
+
+            while rows or not profiles:
                 with tempfile.TemporaryDirectory(prefix="shardquant-") as folder:
-                    run(0, measurements.save_logits, rows[turn], Path(folder))
+                    with timed(0) as run:
+                        turn, rows = _next_turn(rows, profiles[0].vocabulary)
+                        run(measurements.save_logits, turn, Path(folder))
                     for index, total in enumerate(totals):
-                        parts = run(index + 1, measurements.compare_logits, rows[turn], Path(folder), self._threads)
+                        with timed(index + 1) as run:
+                            parts = run(measurements.compare_logits, turn, Path(folder), self._threads)
                         totals[index] = sum(parts, total)
-        return totals
+        return profiles, totals
 
     @contextmanager
-    def _stage(self, title: str, steps: int) -> Iterator[Callable[..., list[Any]]]:
-        """Yields a function that measures one model. Each item that the measurement yields is a step."""
-        with self._progress.stage(title, [1] * steps) as advance:
+    def _loaded(self, index: int, advance: Callable[[int], None]) -> Iterator[Run]:
+        """Each item that a measurement yields is a step of progress."""
+        name = self._entrants[index].name
+        with isolated(self._loaders[index], name) as ask:
 
-            def run(index: int, measurement: Callable[..., Iterator[Any]], *arguments: Any) -> list[Any]:
-                name, results = self._entrants[index].name, []
+            def run(measurement: Callable[..., Iterator[Any]], *arguments: Any) -> list[Any]:
+                results = []
                 with _naming(name):
-                    for result in isolated(partial(measurement, self._loaders[index], *arguments), name):
+                    for result in ask(measurement, *arguments):
                         results.append(result)
                         advance(0)
                 return results
 
             yield run
+
+
+def _next_turn(rows: Rows, vocabulary: int) -> tuple[Rows, Rows]:
+    """As many rows as there is room to save the logits of, and the rest."""
+    if (highest := max((token_ids(row).max() for row in rows), default=0)) >= vocabulary:
+        raise InputError(f"The data has the token id {highest}, outside the vocabulary of {vocabulary}.")
+    count = max(1, SAVED_LOGITS_BYTES // (np.float32().nbytes * vocabulary * max(map(len, rows), default=1)))
+    return rows[:count], rows[count:]
 
 
 def _score(entrant: Entrant, profile: Profile) -> Score:

@@ -1,4 +1,4 @@
-"""Run a generator in a fresh process, whose memory is then its own, and is all given back.
+"""Keep an object in a fresh process, whose memory is then its own, and is all given back.
 
 `multiprocessing` would import the caller's script a second time.
 """
@@ -9,24 +9,24 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from typing import Any
 
 from pipeline.errors import JobError
 from shards.errors import InputError
 
-Item = TypeVar("Item")
 
-
-def isolated(work: Callable[[], Iterator[Item]], label: str) -> Iterator[Item]:
-    """What `work` yields or raises. It must be something that can be pickled."""
+@contextmanager
+def isolated(make: Callable[[], Any], label: str) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Gives `ask(work, *arguments)`, which yields or raises what `work(make(), *arguments)` does. All are pickled."""
     command, environment = [sys.executable, "-P", "-m", __name__], {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment
-    ) as child:
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment)
+
+    def ask(work: Callable[..., Iterator[Any]], *arguments: Any) -> Iterator[Any]:
         assert child.stdin and child.stdout
         try:
-            with child.stdin:
-                pickle.dump(work, child.stdin)
+            pickle.dump((make, work, arguments), child.stdin)
+            child.stdin.flush()
             while not isinstance(item := pickle.load(child.stdout), StopIteration):
                 if isinstance(item, Exception):
                     raise item
@@ -35,8 +35,12 @@ def isolated(work: Callable[[], Iterator[Item]], label: str) -> Iterator[Item]:
             raise JobError(
                 f"The process that ran {label} ended with status {child.wait()}. It may have run out of memory."
             ) from None
-        finally:
-            child.kill()
+
+    try:
+        yield ask
+    finally:
+        child.kill()
+        child.communicate()
 
 
 def _serve() -> None:
@@ -49,14 +53,17 @@ def _serve() -> None:
             channel.flush()
 
         try:
-            for item in pickle.load(sys.stdin.buffer)():
-                send(item)
+            subject = None
+            while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+                make, work, arguments = pickle.load(sys.stdin.buffer)
+                subject = subject or make()
+                for item in work(subject, *arguments):
+                    send(item)
+                send(StopIteration())
         except InputError as error:
             send(error)
         except Exception as error:  # the runtime's own classes cannot be pickled
             send(JobError(f"{type(error).__name__}: {error}"))
-        else:
-            send(StopIteration())
 
 
 if __name__ == "__main__":

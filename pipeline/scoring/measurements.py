@@ -1,9 +1,9 @@
-"""What `evaluate` does with one model. Each measurement runs in a process of its own, and yields as it goes."""
+"""What `evaluate` does with one model. Each measurement runs in that model's process, and yields as it goes."""
 
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,6 @@ from shards.whole import Cache, WholeModel
 PROMPT_TOKENS = 128
 DECODE_TOKENS = 32
 TIMED_PROMPTS = 3
-Loader = Callable[[], WholeModel]
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,8 @@ class Profile:
     steps: Divergence
 
 
-def profile(load: Loader, row: np.ndarray) -> Iterator[Profile]:
+def profile(model: WholeModel, row: np.ndarray) -> Iterator[Profile]:
     """Speeds are medians, in tokens a second. `row` is repeated or cut to the length that is needed."""
-    model = load()
     decoder = model.decoder
     ids = np.resize(row, decoder.fixed_length or PROMPT_TOKENS + DECODE_TOKENS)[: decoder.context_length]
     prompt = decoder.fixed_length or len(ids) * PROMPT_TOKENS // (PROMPT_TOKENS + DECODE_TOKENS)
@@ -52,23 +50,21 @@ def profile(load: Loader, row: np.ndarray) -> Iterator[Profile]:
     yield Profile(vocabulary, _peak_memory(), prompt_speed, decode_speed, decode_divergence(model, ids))
 
 
-def save_logits(load: Loader, rows: Sequence[np.ndarray], folder: Path) -> Iterator[None]:
-    model = load()
+def save_logits(model: WholeModel, rows: Sequence[np.ndarray], folder: Path) -> Iterator[None]:
     for index, ids in enumerate(rows):
         np.save(folder / f"{index}.npy", model.logits(ids))
         yield None
 
 
-def compare_logits(load: Loader, rows: Sequence[np.ndarray], folder: Path, threads: int) -> Iterator[Divergence]:
+def compare_logits(model: WholeModel, rows: Sequence[np.ndarray], folder: Path, threads: int) -> Iterator[Divergence]:
     """Against what `save_logits` left in `folder`."""
-    model = load()
     for index, ids in enumerate(rows):
-        yield compare(np.load(folder / f"{index}.npy"), model.logits(ids), token_ids(ids)[1:], threads)
+        yield compare(np.load(folder / f"{index}.npy", mmap_mode="r"), model.logits(ids), token_ids(ids)[1:], threads)
 
 
-def answer(load: Loader, subjects: Sequence[Sequence[Prompt]]) -> Iterator[int | None]:
+def answer(model: WholeModel, subjects: Sequence[Sequence[Prompt]]) -> Iterator[int | None]:
     """The likeliest choice of each question, or None if the predictions are not numbers."""
-    for scores in log_likelihoods(load(), subjects):
+    for scores in log_likelihoods(model, subjects):
         yield None if np.isnan(scores).any() else int(np.argmax(scores))
 
 
