@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import onnx_ir as ir
@@ -68,7 +69,7 @@ class Measures:
             return np.ones(shape, np.float32)
         if weight.name not in self._scales:
             piece = Piece(self.measured.tensors[result_key("scales", weight.label)], offset=0, narrowed=False)
-            chunks = self.measured.origins.chunks(piece)  # which checks their digest
+            chunks = chain.from_iterable(self.measured.origins.contents([piece]))  # which checks their digest
             self._scales[weight.name] = np.frombuffer(b"".join(chunks), np.float32).reshape(shape)
         return self._scales[weight.name]
 

@@ -1,7 +1,9 @@
 """Stream tensors into aligned data files, and point the graph at them."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
@@ -36,20 +38,26 @@ class Origins:
     source: Reader
     solutions: Reader
 
-    def chunks(self, piece: Piece) -> Iterator[memoryview]:
-        tensor = piece.tensor
-        reader = self.solutions if tensor.digest else self.source
-        parts = tiles(tensor.nbytes, CHUNK)
+    def contents(self, pieces: Sequence[Piece]) -> Iterator[Iterator[memoryview]]:
+        """Each piece's chunks, to be taken in order. Reads run ahead across pieces, since most tensors are small."""
 
-        def fetch(part: slice) -> memoryview:
-            return reader.raw(tensor, part.start, part.stop).data
+        def fetch(wanted: tuple[Stored, slice]) -> memoryview:
+            tensor, part = wanted
+            return (self.solutions if tensor.digest else self.source).raw(tensor, part.start, part.stop).data
 
-        digest = xxhash.xxh3_64()
-        for chunk in ahead(fetch, parts) if len(parts) > 1 else map(fetch, parts):
-            digest.update(chunk)
-            yield _narrowed(chunk, tensor.name) if piece.narrowed else chunk
-        if tensor.digest not in (None, digest.hexdigest()):
-            raise DamagedError(tensor.location)
+        parts = ((piece.tensor, part) for piece in pieces for part in tiles(piece.tensor.nbytes, CHUNK))
+        with closing(ahead(fetch, parts, max(1, self.source.reads_ahead, self.solutions.reads_ahead))) as chunks:
+            for piece in pieces:
+                yield _checked(piece, islice(chunks, -(-piece.tensor.nbytes // CHUNK)))
+
+
+def _checked(piece: Piece, chunks: Iterator[memoryview]) -> Iterator[memoryview]:
+    tensor, digest = piece.tensor, xxhash.xxh3_64()
+    for chunk in chunks:
+        digest.update(chunk)
+        yield _narrowed(chunk, tensor.name) if piece.narrowed else chunk
+    if tensor.digest not in (None, digest.hexdigest()):
+        raise DamagedError(tensor.location)
 
 
 def stitched_size(model: ir.Model, halved: bool) -> int:
@@ -64,6 +72,7 @@ def lay_out(
 ) -> list[list[Piece]]:
     """Put the small tensors into `model`, and divide the others among files. One over the cap gets its own."""
     files: list[list[Piece]] = []
+    small: dict[ir.Value, Piece] = {}
     end = 0
     for value, tensor in _tensors(model).items():
         if (place := solved.get(name_of(value))) is None:
@@ -73,23 +82,23 @@ def lay_out(
         piece = Piece(origin, _aligned(end), value.name in narrowed)
         value.dtype = ir.DataType.from_numpy(piece.written.dtype)
         if piece.written.nbytes <= INLINE_LIMIT:
-            value.const_value = ir.serde.deserialize_tensor(
-                inline_tensor(piece.written, b"".join(origins.chunks(piece)))
-            )
+            small[value] = piece
             continue
         if not files or piece.offset + piece.written.nbytes > file_cap:
             files.append([])
             piece = replace(piece, offset=0)
         files[-1].append(piece)
         end = piece.offset + piece.written.nbytes
+    for (value, piece), chunks in zip(small.items(), origins.contents([*small.values()]), strict=True):
+        value.const_value = ir.serde.deserialize_tensor(inline_tensor(piece.written, b"".join(chunks)))
     return files
 
 
 def file_content(pieces: Sequence[Piece], origins: Origins) -> Iterator[bytes | memoryview]:
     end = 0
-    for piece in pieces:
+    for piece, chunks in zip(pieces, origins.contents(pieces), strict=True):
         yield bytes(piece.offset - end)
-        yield from origins.chunks(piece)
+        yield from chunks
         end = piece.offset + piece.written.nbytes
 
 

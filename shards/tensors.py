@@ -6,11 +6,18 @@ from typing import Protocol
 
 import numpy as np
 
+from shards.readahead import ahead
+
 # Shape inference cannot see into external data, so tensors up to this size are kept in the graph.
 INLINE_LIMIT = 1024
+SMALL_BYTES = 16 * 2**20
 
 
 class Files(Protocol):
+    @property
+    def reads_ahead(self) -> int:
+        """How many more reads than threads to keep going, so that a remote store's delay overlaps computing."""
+
     def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
         """Exactly `length` bytes of a file, as uint8."""
 
@@ -35,13 +42,15 @@ class Reader:
 
     def __init__(self, files: Files) -> None:
         self._files = files
-        # How many more reads than threads to keep going, so that a remote store's delay overlaps computing.
-        self.reads_ahead: int = getattr(files, "reads_ahead", 0)
+        self.reads_ahead = files.reads_ahead
         self._held: dict[str, np.ndarray] = {}
 
     def hold(self, tensors: Iterable[Stored]) -> None:
-        for tensor in tensors:
-            self._held[tensor.name] = self.raw(tensor)
+        """A remote store fetches a large tensor in parts side by side. Small ones go side by side here."""
+        wanted = {tensor.name: tensor for tensor in tensors}
+        small = [tensor for tensor in wanted.values() if self.reads_ahead and tensor.nbytes <= SMALL_BYTES]
+        self._held |= zip((tensor.name for tensor in small), ahead(self.raw, small, self.reads_ahead or 1), strict=True)
+        self._held |= {name: self.raw(tensor) for name, tensor in wanted.items()}
 
     def raw(self, tensor: Stored, start: int = 0, stop: int | None = None) -> np.ndarray:
         stop = tensor.nbytes if stop is None else stop

@@ -192,5 +192,8 @@ def test_an_unfit_model_is_named_with_no_advice_meant_for_quantize(original, dat
 
 
 def test_a_process_that_dies_is_named():
-    with pytest.raises(JobError, match="ran the model ended with status 9"):
-        list(isolated(partial(os._exit, 9), "the model"))
+    with (
+        pytest.raises(JobError, match="ran the model ended with status 9"),
+        isolated(partial(os._exit, 9), "the model") as ask,
+    ):
+        list(ask(iter))

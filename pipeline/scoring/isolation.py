@@ -54,7 +54,7 @@ def _serve() -> None:
 
         try:
             subject = None
-            while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+            while True:  # until the parent ends it
                 make, work, arguments = pickle.load(sys.stdin.buffer)
                 subject = subject or make()
                 for item in work(subject, *arguments):

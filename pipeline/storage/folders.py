@@ -47,6 +47,8 @@ def locate(url: str) -> tuple["Folder", str]:
 
 
 class Folder(ABC):
+    reads_ahead = 0
+
     @abstractmethod
     def __truediv__(self, name: str) -> "Folder": ...
 

@@ -14,6 +14,7 @@ import xxhash
 from pipeline.data.batches import Row, Sample
 from pipeline.storage.folders import Folder, open_folder
 from shards.errors import DamagedError
+from shards.readahead import ahead
 from shards.spec import Findings
 from shards.tensors import Stored
 
@@ -58,8 +59,9 @@ class Lane:
         return [{name: np.load(file) for name in names} for names in json.loads(file.readline())]
 
     def fill(self, batches: Sequence[Iterable[Row]]) -> None:
-        for index, batch in enumerate(batches):
-            self.put(0, index, list(batch))
+        list(
+            ahead(lambda numbered: self.put(0, *numbered), enumerate(map(list, batches)), self.folder.reads_ahead or 1)
+        )
 
     def complete_cuts(self) -> set[int]:
         names = self.folder.listing(deep=True)
@@ -109,6 +111,10 @@ class Solutions:
     """For each shard, a file of tensors and, written after it, a marker that says where each tensor is."""
 
     folder: Folder
+
+    @property
+    def reads_ahead(self) -> int:
+        return self.folder.reads_ahead
 
     def put_tensors(self, span: range, tensors: Iterable[tuple[str, np.ndarray]]) -> dict[str, Any]:
         places = {}
