@@ -38,24 +38,28 @@ class Gram:
 
     def add(self, X: np.ndarray, lengths: Sequence[int] = ()) -> None:
         """Add `X`, shaped `[tokens, channels]`. `lengths` are of the rows of text that it came from."""
-        xp, X = self._device.xp, X.astype(np.float32, copy=False)
+        X = X.astype(np.float32, copy=False)
         is_whole = sum(lengths) == len(X) > 0  # an expert sees only some tokens
-        weights = dict(zip(first_tokens(lengths), lengths, strict=True)) if is_whole else {}
         with np.errstate(over="ignore", invalid="ignore"):  # callers check `finite`, and name the sample
-            self.energy += self._device.to_host(xp.einsum("tk,tk->k", X, X))
-            taken = 0
-            while taken < len(X):
-                if self._buffer is None:
-                    self._buffer = xp.empty((buffered_tokens(X.shape[1]), X.shape[1]), np.float32)
-                space = self._buffer[self._waiting :][: len(X) - taken]
-                space[:] = X[taken : taken + len(space)]
-                for first in (first for first in weights if taken <= first < taken + len(space)):
-                    space[first - taken] *= np.float32((1 + FIRST_TOKEN_SHARE * weights[first]) ** 0.5)
-                    self._exact.append(self._waiting + first - taken)
-                taken, self._waiting = taken + len(space), self._waiting + len(space)
-                if self._waiting == len(self._buffer):
-                    self._sum_up()
+            self._hold(X, dict(zip(first_tokens(lengths), lengths, strict=True)) if is_whole else {})
+            # This comes last because it waits for a GPU, and the caller may then reuse `X`.
+            self.energy += self._device.to_host(self._device.xp.einsum("tk,tk->k", X, X))
         self.tokens += len(X)
+
+    def _hold(self, X: np.ndarray, lengths: dict[int, int]) -> None:
+        """`lengths` are by their rows' first tokens."""
+        if self._buffer is None:
+            self._buffer = self._device.xp.empty((buffered_tokens(X.shape[1]), X.shape[1]), np.float32)
+        taken = 0
+        while taken < len(X):
+            space = self._buffer[self._waiting :][: len(X) - taken]
+            space[:] = X[taken : taken + len(space)]
+            for first in (first for first in lengths if taken <= first < taken + len(space)):
+                space[first - taken] *= np.float32((1 + FIRST_TOKEN_SHARE * lengths[first]) ** 0.5)
+                self._exact.append(self._waiting + first - taken)
+            taken, self._waiting = taken + len(space), self._waiting + len(space)
+            if self._waiting == len(self._buffer):
+                self._sum_up()
 
     def _sum_up(self) -> None:
         X = self._buffer[: self._waiting]

@@ -14,8 +14,8 @@ from pipeline.storage.folders import Folder, LocalFolder
 from pipeline.workers.fleet import Node, Staffing, Worker
 from shards.errors import InputError
 
-START_SECONDS = 1.6  # imports and planning
-RAY_SECONDS = 8.0
+START_SECONDS = 1.0  # imports and planning
+RAY_SECONDS = 6.5
 SHORT_SECONDS = 60
 SMALL_BYTES = 2**30
 
