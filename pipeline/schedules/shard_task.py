@@ -143,7 +143,7 @@ class ShardTask:
                     count_values({name: evidence.histograms[name] for name in ranged}, row, self.label, device.threads)
                     for weight in averaged:
                         evidence.moments[weight.ends[0]].add(row[weight.ends[0]], channels_first=bool(weight.kernel))
-                # Each sum and check waits for the device, so the runtime cannot reuse a buffer that is still being read.
+                # Each sum and check waits for the device, so the runtime cannot reuse a buffer that is still in use.
                 for site in sites:
                     runs, gram = [values[site.activation] for _, values in results], evidence.grams[site.activation]
                     if index == one_pass.fitted % one_pass.lane.batches:
