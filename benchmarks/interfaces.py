@@ -51,7 +51,7 @@ def submitted(name: str, *places: str, **settings: Any) -> Command:
 def in_python(name: str, *places: str, **settings: Any) -> Command | None:
     arguments = f"*{places!r}, **{settings!r}"
     calls = {"quantize": f"Job({arguments})", "evaluate": arguments, "publish": arguments}
-    return [sys.executable, "-c", f"from pipeline import *; {name}({calls[name]})"] if name in calls else None
+    return [sys.executable, "-c", f"from pipeline import Job, {name}; {name}({calls[name]})"] if name in calls else None
 
 
 def run(size: str, options: argparse.Namespace) -> None:

@@ -159,7 +159,7 @@ def _round(weight: Weight, quantize: Rounding, reader: Reader, threads: int, fin
     sample = np.empty((weight.k, -(-weight.n // step)), np.float32)
 
     def round_band(rows: slice) -> None:
-        band = _finite(weight, reader.rows(weight.tensor, rows))
+        band = _finite(weight, reader.rows(weight.tensor, rows).astype(np.float32, copy=False))
         if weight.transposed:
             sample[:, -(-rows.start // step) : -(-rows.stop // step)] = band[-rows.start % step :: step].T
         else:

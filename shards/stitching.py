@@ -82,7 +82,8 @@ def lay_out(
         piece = Piece(origin, _aligned(end), value.name in narrowed)
         value.dtype = ir.DataType.from_numpy(piece.written.dtype)
         if piece.written.nbytes <= INLINE_LIMIT:
-            small[value] = piece
+            if origin.inline is None or piece.narrowed:
+                small[value] = piece
             continue
         if not files or piece.offset + piece.written.nbytes > file_cap:
             files.append([])

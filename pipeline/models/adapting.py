@@ -18,4 +18,4 @@ def adapted(source: Source, job: Job) -> Source:
     if job.dim:
         dimensions.fix_dimensions(models, job.dim)
     contents = (ir.to_proto(model).SerializeToString() for model in models)
-    return replace(source, graphs=dict(zip(source.graphs, contents, strict=True)))
+    return replace(source, graphs=dict(zip(source.graphs, contents, strict=True)), unclaimed={})

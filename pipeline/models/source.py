@@ -3,7 +3,7 @@
 import json
 import posixpath
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -34,10 +34,15 @@ class Source:
     graphs: dict[str, bytes]  # an encoder comes before its decoder
     data_sizes: dict[str, int]  # how much of each data file the graph needs
     companions: dict[str, bytes]  # the tokenizer, configs and licence
+    # A graph can take a second to parse, so the first to ask gets the copy that was checked.
+    unclaimed: dict[bytes, ir.Model] = field(default_factory=dict, repr=False)
 
     def load(self) -> list[ir.Model]:
         """Fresh copies of the graphs, without their weights."""
-        models = [graph.load(content, self.folder.label(name)) for name, content in self.graphs.items()]
+        models = [
+            self.unclaimed.pop(content) if content in self.unclaimed else graph.load(content, self.folder.label(name))
+            for name, content in self.graphs.items()
+        ]
         for node, name, tensor in (entry for model in models for entry in graph.external_attributes(model)):
             inline = graph.inline_tensor(tensor, Reader(self.folder).raw(tensor).tobytes())
             node.attributes[name] = ir.AttrTensor(name, ir.serde.deserialize_tensor(inline))
@@ -79,14 +84,14 @@ class Source:
 
 
 def open_source(folder: Folder, names: Sequence[str], weights_needed: bool = True) -> Source:
-    graphs, ends = {}, dict[str, int]()
+    graphs, models, ends = {}, {}, dict[str, int]()
     for name in names:
         label = folder.label(name)
         if (folder.size(name) or 0) >= PROTOBUF_LIMIT:
             raise InputError(f"{label} is not an ONNX model (no graph file can reach 2 GiB). Pass the .onnx file.")
         with folder.on_disk([name]) as directory, (directory / name).open("rb") as file:
             graphs[name] = without_weights(file, name)
-        model = graph.load(graphs[name], label)
+        model = models[graphs[name]] = graph.load(graphs[name], label)
         for tensor in [
             *graph.external_initializers(model),
             *(tensor for *_, tensor in graph.external_attributes(model)),
@@ -95,7 +100,7 @@ def open_source(folder: Folder, names: Sequence[str], weights_needed: bool = Tru
     for location, end in ends.items():
         if location not in names:
             _check_data_file(folder, names[-1], location, end, weights_needed)
-    return Source(folder, graphs, ends, dict(_companions(folder, names[-1])))
+    return Source(folder, graphs, ends, dict(_companions(folder, names[-1])), models)
 
 
 def _check_data_file(folder: Folder, graph_name: str, location: str, needed: int, must_exist: bool) -> None:
