@@ -60,10 +60,9 @@ TABLES = {
         *_unseen("256 experts", "experts"),
         Work("4 rows of 2,048 from text: gptq", flags="--samples 4 --seq-len 2048", data="text"),
         Work("160 rows: gptq", flags="--samples 160"),
-        Work("160 rows: llm-compressor", flags="160", peer="llm_compressor"),
         Work("a 70B layer: gptq", WIDE, data=WIDE),
     ],
-    "defaults": [Work(model.title(), model, DEFAULT_JOB) for model in ("small", "large")],
+    "defaults": [Work("Small", flags=DEFAULT_JOB)],
     "variants": [
         Work("gptq, 8-bit head, accuracy level 4", flags=DEFAULTS),
         Work("gptq, 4-bit head", flags="--head-bits 4"),

@@ -29,7 +29,7 @@ for module in pkgutil.iter_modules(pipeline.commands.__path__):
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # Libraries and graphs are millions of objects that stay alive. Looking through them was a third of a short run.
+    # Libraries and graphs are many objects that stay alive, and looking through them slows a short run.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     try:

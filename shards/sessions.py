@@ -60,7 +60,7 @@ def byte_product() -> ByteProduct | None:
     types = {"a": onnx.TensorProto.UINT8, "b": onnx.TensorProto.INT8, "y": onnx.TensorProto.INT32}
     *inputs, output = (onnx.helper.make_tensor_value_info(name, dtype, [None, None]) for name, dtype in types.items())
     middle = onnx.numpy_helper.from_array(np.array(128, np.uint8), "middle")
-    # The runtime transposes bytes ten times as fast as NumPy.
+    # NumPy is slow to transpose bytes.
     nodes = [make_node("Transpose", ["a"], ["rows"]), make_node("MatMulInteger", ["rows", "b", "middle"], ["y"])]
     session = _session_of(nodes, inputs, output, CPU, middle)
 

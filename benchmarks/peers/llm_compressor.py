@@ -1,4 +1,4 @@
-"""usage: llm_compressor.py quantize CHECKPOINT TOKENS.parquet OUTPUT [ROWS], or kl CHECKPOINT OUTPUT TOKENS.parquet
+"""usage: llm_compressor.py quantize CHECKPOINT TOKENS.parquet OUTPUT, or kl CHECKPOINT OUTPUT TOKENS.parquet
 
 Its best recipe is GPTQ with the `imatrix_mse` observer.
 Run it in an environment of its own, with llmcompressor 0.15. Its output is a PyTorch checkpoint, not ONNX.
@@ -14,11 +14,11 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-LENGTH, JUDGED_ROWS = 512, 8
+SAMPLES, LENGTH, JUDGED_ROWS = 16, 512, 8
 
 
-def quantize(checkpoint: str, tokens: str, output: str, samples: str = "16") -> None:
-    rows = pq.read_table(tokens)["input_ids"].to_pylist()[: int(samples)]
+def quantize(checkpoint: str, tokens: str, output: str) -> None:
+    rows = pq.read_table(tokens)["input_ids"].to_pylist()[:SAMPLES]
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     grid = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 32}
     scheme = {"targets": ["Linear"], "weights": grid | {"observer": "imatrix_mse"}}
