@@ -1,4 +1,5 @@
-# For nodes that have Ray and lack shardquant's other packages. Submit from a checkout:
+# For nodes that have Python 3.14 and Ray, and lack shardquant's other packages. pip refuses an older Python.
+# Submit from a checkout:
 #   ray job submit --runtime-env runtime-env.yaml --working-dir . -- python -m pipeline quantize ...
 # For GPU nodes, write "[gpu]" after the closing brace.
 pip:

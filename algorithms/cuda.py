@@ -7,7 +7,7 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numba import cuda
+from numba_cuda_mlir import cuda
 
 from algorithms import kernels
 from algorithms.device import Device
@@ -18,7 +18,7 @@ LAUNCH = (512, 64)  # blocks and threads; the loops stride over any columns beyo
 
 @cuda.jit(device=True)
 def own_columns(count: int) -> range:
-    return range(cuda.grid(1), count, cuda.gridsize(1))  # type: ignore[call-arg]
+    return range(cuda.grid(1), count, cuda.gridsize(1))
 
 
 @cuda.jit(device=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard, get_token, logging
@@ -19,7 +19,6 @@ from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers
 
 from deploy.card import CARD_FILE
 
-Result = TypeVar("Result")
 ATTEMPTS = 5
 FIRST_PAUSE = 1.0
 RATE_WINDOW = 300  # seconds over which the Hub counts requests
@@ -166,7 +165,7 @@ class Repository:
     def _send(self, additions: list[CommitOperationAdd]) -> None:
         self._api.preupload_lfs_files(self._id, additions, revision=self._revision, gitignore_content=IGNORE_NOTHING)
 
-    def _persist(self, request: Callable[[], Result]) -> Result:
+    def _persist[Result](self, request: Callable[[], Result]) -> Result:
         for attempt in range(ATTEMPTS):
             try:
                 with _quiet_client():

@@ -12,9 +12,9 @@ from pipeline.choices import tuning
 from pipeline.data.samples import Samples, are_tensors, choose_samples, count_tokens
 from pipeline.errors import GateError, JobError
 from pipeline.models.adapting import adapted
-from pipeline.models.export import exported
+from pipeline.models.export import open_checkpoint
 from pipeline.models.finding import find_graphs
-from pipeline.models.source import GRAPH_FILE, Source, open_source
+from pipeline.models.source import Source, open_source
 from pipeline.output.delivery import Output, described
 from pipeline.output.naming import Naming
 from pipeline.output.report import Report
@@ -49,7 +49,7 @@ def run(job: Job, quiet: bool) -> Report:
         check_lasting(folder)
         folder.check_writable()
     folder, names = find_graphs(job.model)
-    source = open_source(folder, names) if names else open_source(exported(folder, store, progress), [GRAPH_FILE])
+    source = open_source(folder, names) if names else open_checkpoint(folder, store, progress)
     source = adapted(source, job)
     planner = Planner(job, source)
     if planner.halves and not job.calibration:

@@ -3,13 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-def ahead(fetch: Callable[[Item], Result], items: Iterable[Item], depth: int = 1) -> Generator[Result, None, None]:
+def ahead[Item, Result](fetch: Callable[[Item], Result], items: Iterable[Item], depth: int = 1) -> Generator[Result]:
     """`map(fetch, items)`, with the next `depth` results on their way while the caller uses one."""
     with ThreadPoolExecutor(depth) as pool:
         coming: deque[Future[Result]] = deque()

@@ -41,7 +41,7 @@ class SiteSolver:
         algorithm, grid = methods.load(method), site.weights[0].typical.grid
         self.gains = np.ones(site.k, np.float32)
         if site.is_table:
-            gram.add_to_diagonal(LOOKUP_SHARE * gram.energy.mean())
+            gram.add_to_diagonal(float(LOOKUP_SHARE * gram.energy.mean()))
         else:
             self.gains = as_stored(algorithm.gains(gram, list(matrices.values()), grid), site)
         sizes = {weight.grid.block_size for weight in site.weights}

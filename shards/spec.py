@@ -39,15 +39,15 @@ class Weight:
         return f"{self.name}@{self.grid.bits}" if self.widths else self.name
 
     @property
-    def variants(self) -> list["Weight"]:
+    def variants(self) -> list[Weight]:
         return [*map(self.at, self.widths)] or [self]
 
     @property
-    def typical(self) -> "Weight":
+    def typical(self) -> Weight:
         """The candidate by which choices are made for all of them, whichever is used in the end."""
         return self.at(TYPICAL_BITS) if self.widths else self
 
-    def at(self, bits: int) -> "Weight":
+    def at(self, bits: int) -> Weight:
         return replace(self, grid=replace(self.grid, bits=bits))
 
     @property
@@ -157,7 +157,7 @@ class Findings:
     activation_errors: dict[str, float] = field(default_factory=dict)  # that rounding a smoothed activation adds
     weight_only: dict[str, str] = field(default_factory=dict)  # weights whose activation stays float, with the reason
 
-    def update(self, other: "Findings") -> None:
+    def update(self, other: Findings) -> None:
         higher = {name: peak for name, peak in self.peaks.items() if (peak or 0) > (other.peaks.get(name) or 0)}
         for name, entries in vars(other).items():
             if isinstance(entries, dict):

@@ -1,7 +1,7 @@
-"""A simulation of a GPU: a stand-in for CuPy, with kernels run by Numba's CUDA simulator.
+"""A simulation of a GPU: a stand-in for CuPy, and one for the compiler that runs a kernel's threads in turn, in Python.
 
 Like CuPy, the stand-in refuses to mix its arrays with NumPy's. It shows nothing about speed, streams or cuBLAS.
-Run it as a script, with NUMBA_ENABLE_CUDASIM=1; the arguments are shardquant's.
+Run it as a script; the arguments are shardquant's.
 """
 
 import operator
@@ -52,11 +52,32 @@ def on_device(function):
     return lambda *arguments, **options: wrapped(function(*unwrapped(arguments), **options))
 
 
+class Compiler:
+    """Each thread runs to its end before the next starts, so one that reads another's column gets a wrong result."""
+
+    THREADS = 5
+
+    def jit(self, function=None, device=False):
+        from algorithms.cuda import LAUNCH
+
+        def launch(*arguments):
+            for thread in range(self.THREADS):
+                self.thread = thread
+                function(*arguments)
+
+        return (lambda function: function) if device else {LAUNCH: launch}
+
+    def grid(self, axes):
+        return self.thread
+
+    def gridsize(self, axes):
+        return self.THREADS
+
+    def as_cuda_array(self, array, sync):
+        return array.values
+
+
 def install():
-    from numba import cuda
-
-    from algorithms import cuda as ours
-
     for name in METHODS.split():
         setattr(Array, name, on_device(getattr(np.ndarray, name)))
     for name in OPERATORS.split():
@@ -68,8 +89,7 @@ def install():
         asnumpy=lambda array: array.values.copy(),
         cuda=SimpleNamespace(runtime=SimpleNamespace(deviceSynchronize=lambda: None)),
     )
-    cuda.as_cuda_array = lambda array, sync: array.values
-    ours.LAUNCH = (5, 1)  # the simulator runs blocks in turn, and its threads race on a device function's globals
+    sys.modules["numba_cuda_mlir"] = SimpleNamespace(cuda=Compiler())
 
 
 if __name__ == "__main__":
@@ -80,3 +100,5 @@ if __name__ == "__main__":
         main()
     finally:
         assert not {"ray", "onnxruntime", "onnx"} & sys.modules.keys()
+        for module in list(sys.modules.values()):
+            print(getattr(module, "__file__", ""))

@@ -1,10 +1,8 @@
 """What can be checked of the GPU path with no GPU. `shardquant gpu-check` does the rest where there is one."""
 
-import os
 import re
 import subprocess
 import sys
-from unittest.mock import Mock
 
 import ml_dtypes
 import numpy as np
@@ -22,30 +20,49 @@ from tests.helpers import ROOT, cli
 without_gpu = pytest.mark.skipif(machine.this_node("auto").gpus > 0, reason="this machine has a GPU")
 
 
-def test_the_simulated_gpu_agrees_with_the_cpu():
+@pytest.fixture(scope="module")
+def simulated_check():
+    """What `gpu-check` prints, and then the files that it imported."""
     command = [sys.executable, "-m", "tests.simulated_gpu", "gpu-check", "tiny", "--tokens", "200"]
-    result = subprocess.run(
-        command, cwd=ROOT, env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}, capture_output=True, text=True
-    )
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("agrees") == 2
+    return result.stdout
+
+
+def test_the_simulated_gpu_agrees_with_the_cpu(simulated_check):
+    assert simulated_check.count(": agrees") == 2
+
+
+def test_what_the_check_imports_is_python_3_12(simulated_check):
+    packages = tuple(str(ROOT / name) for name in ("algorithms", "deploy", "pipeline", "shards"))
+    files = [line for line in simulated_check.splitlines() if line.startswith(packages)]
+    assert str(ROOT / "algorithms/cuda.py") in files
+    # Ruff finds newer syntax, and annotations that only 3.14 would put off.
+    ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821", "--target-version", "py312"]
+    result = subprocess.run([*ruff, *files], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs NVIDIA's compiler")
 @pytest.mark.parametrize("architecture", [(8, 0), (9, 0)])
-def test_the_kernels_compile_for_real_gpus_in_fp32(architecture, monkeypatch):
-    from numba import cuda
+def test_the_kernels_compile_for_real_gpus_in_fp32(architecture):
+    from numba_cuda_mlir import cuda, types
 
     from algorithms.cuda import KERNELS, for_cuda
 
-    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: Mock(compute_capability=architecture))
+    def for_gpu(cpu_type):
+        if hasattr(cpu_type, "ndim"):
+            return types.Array(for_gpu(cpu_type.dtype), cpu_type.ndim, cpu_type.layout)
+        return getattr(types, str(cpu_type))
+
     gram = Gram(32)
     gram.add(np.eye(32))
     gptq.Solver(gram, np.ones(32, np.float32), 32, polishes=True).quantize(
         np.eye(32), Grid(4, 32, False, np.dtype(np.float32))
     )
     for name in KERNELS:
-        code, _ = cuda.compile_ptx(for_cuda(name).py_func, getattr(kernels, name).signatures[0], cc=architecture)
+        signature = tuple(map(for_gpu, getattr(kernels, name).signatures[0]))
+        code, _ = cuda.compile_ptx(for_cuda(name).py_func, signature, cc=architecture)
         assert f".target sm_{architecture[0]}0" in code
         assert "%tid.x" in code
         assert not re.search(r"(add|sub|mul|div|fma)\S*\.f64", code)

@@ -135,7 +135,9 @@ def test_an_encoder_and_its_decoder_are_calibrated_together(tmp_path, data):
     errors = {}
     for method in ("rtn", "gptq"):
         assert run(folder, tmp_path / method, data, method=method, **SHORT).validation.decode_kl < 1e-3
-        errors[method] = np.array([*map(relative_error, predictions(tmp_path / method), predictions(folder))])
+        errors[method] = np.array(
+            [*map(relative_error, predictions(tmp_path / method), predictions(folder), strict=True)]
+        )
     assert (errors["gptq"] < errors["rtn"]).all()
     assert errors["rtn"].max() < 0.2
 

@@ -25,7 +25,7 @@ def metric_of(job: Job, folder: Folder, files: list[str], graphs: list[str]) -> 
         score = job.metric(str(path if len(graphs) == 1 else path.parent))
     try:
         return float(score)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(f"The metric returned a {type(score).__name__}. Return a number; higher is better.") from None
 
 

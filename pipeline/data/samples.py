@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
@@ -23,7 +23,6 @@ from shards.signature import Signature
 
 Rows = list[Any]  # of token ids, or each an `Example`
 GateData = Literal["held-out calibration rows", "validation data", "seeded random tokens"]
-T = TypeVar("T")
 LEAST_KEPT = 1024  # calibration tokens that are never given to the gate
 # Tuning takes one row in so many, up to so many tokens.
 TUNING, TUNING_FOR_TARGET = (16, TUNING_TOKENS), (4, GATE_TOKENS)
@@ -50,7 +49,7 @@ class Samples:
             return self.calibration
         return (self.tuning or self.calibration) if job.target_kl or job.metric else []
 
-    def with_tuning(self, job: Job) -> "Samples":
+    def with_tuning(self, job: Job) -> Samples:
         """Hold some calibration rows back. They are drawn by content, so their order in the data changes nothing."""
         rows = self.calibration
         one_in, most_tokens = TUNING_FOR_TARGET if job.target_kl else TUNING
@@ -207,7 +206,7 @@ def cut_into_rows(documents: Iterable[np.ndarray], length: int, shortest: int, u
         raise InputError(f"{redacted(url)} has no usable rows: none has {shortest} tokens or more. Pass other data.")
 
 
-def _shuffled(rows: Iterable[T], seed: int, count: int) -> Iterator[T]:
+def _shuffled[T](rows: Iterable[T], seed: int, count: int) -> Iterator[T]:
     """A uniform draw from all the rows, of which only `count` are ever in memory."""
     draw = random.Random(seed)
     return iter(heapq.nsmallest(count, rows, key=lambda _: draw.random()))

@@ -18,7 +18,7 @@ class Spool:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def add(self, arrays: Mapping[str, np.ndarray]) -> "Example":
+    def add(self, arrays: Mapping[str, np.ndarray]) -> Example:
         dtype = np.dtype([(name, array.dtype, array.shape) for name, array in arrays.items()])
         offset, digest = self._file.seek(0, os.SEEK_END), xxhash.xxh3_128(str(dtype).encode())
         for array in arrays.values():

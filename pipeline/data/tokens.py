@@ -79,7 +79,7 @@ class Tokenization:
         for name in names:
             try:
                 fields[name] = np.array(record[name], np.float32).reshape(len(ids), *np.shape(record[name])[1:])
-            except (KeyError, TypeError, ValueError):
+            except KeyError, TypeError, ValueError:
                 raise InputError(
                     f"{where} needs a column {name!r} with numbers for each of its {len(ids)} tokens, as the model "
                     "takes that input. Add it, or use --method rtn --no-validate."
@@ -92,7 +92,7 @@ class Tokenization:
     def encoded(self, text: str, where: str) -> np.ndarray:
         try:
             encoding = self.tokenizer.encode(text)
-        except (TypeError, UnicodeError):
+        except TypeError, UnicodeError:
             raise InputError(
                 f"{where} has half of a surrogate pair, which is not text. Correct or remove it."
             ) from None

@@ -22,9 +22,10 @@ GRAPH_FILE = "model.onnx"
 GENAI_CONFIG = "genai_config.json"
 PROTOBUF_LIMIT = 2**31
 COMPANIONS = (
-    "added_tokens.json", "chat_template.j*", "config.json", GENAI_CONFIG, "generation_config.json", "license*",
-    "merges.txt", "notice*", "*processor_config.json", "special_tokens_map.json", "spiece.model", "*.tiktoken",
-    "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt",
+    "added_tokens.json", "chat_template.j*", "config.json", GENAI_CONFIG, "generation_config.json", "merges.txt",
+    "*processor_config.json", "special_tokens_map.json", "spiece.model", "*.tiktoken", "tokenizer.json",
+    "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt",
+    "*licen[cs]e*", "copying*", "notice*", "*use_policy*",
 )  # fmt: skip
 
 
@@ -100,7 +101,7 @@ def open_source(folder: Folder, names: Sequence[str], weights_needed: bool = Tru
     for location, end in ends.items():
         if location not in names:
             _check_data_file(folder, names[-1], location, end, weights_needed)
-    return Source(folder, graphs, ends, dict(_companions(folder, names[-1])), models)
+    return Source(folder, graphs, ends, dict(read_companions(folder, names[-1])), models)
 
 
 def _check_data_file(folder: Folder, graph_name: str, location: str, needed: int, must_exist: bool) -> None:
@@ -149,7 +150,7 @@ def _link_home(path: Path) -> Path | None:
     return (path.parent / path.readlink()).parent.resolve() if path.is_symlink() else None
 
 
-def _companions(folder: Folder, graph_name: str) -> Iterator[tuple[str, bytes]]:
+def read_companions(folder: Folder, graph_name: str) -> Iterator[tuple[str, bytes]]:
     parent, name = folder.split()
     # Hub repositories keep their graphs in `onnx/`, and the tokenizer above it.
     for home in (parent, folder) if name == "onnx" else (folder,):

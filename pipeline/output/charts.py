@@ -19,7 +19,7 @@ class Axis:
     step: float
 
     @classmethod
-    def covering(cls, largest: float, rounded_up: bool = True) -> "Axis":
+    def covering(cls, largest: float, rounded_up: bool = True) -> Axis:
         largest = largest or 1
         power = 10 ** math.floor(math.log10(largest / 5))
         step = next(power * factor for factor in (1, 2, 5, 10) if 5 * power * factor >= largest)

@@ -77,7 +77,7 @@ def _parse_nodes(group: str) -> list[tuple[Node, float, float]]:
             0 < count <= MOST_NODES and cores > 0 and gpus >= 0 and gflops > 0 and (gpu_gflops > 0 or not gpus)
         ):
             raise ValueError
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise InputError(
             f"--fleet cannot be {group!r}. Write it as {FLEET_EXAMPLE}, with at most {MOST_NODES} nodes; "
             "gflops is for one core. For GPUs, add gpus=1,gpu-gflops=40000."

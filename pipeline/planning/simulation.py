@@ -16,7 +16,7 @@ class SimulatedTask:
     batches: int = 0
     wave_share: float = 1
     label: str = ""
-    halves: "tuple[SimulatedTask, SimulatedTask] | None" = None
+    halves: tuple[SimulatedTask, SimulatedTask] | None = None
 
     @property
     def in_wave(self) -> bool:

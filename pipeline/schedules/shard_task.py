@@ -54,7 +54,7 @@ class ShardTask:
     all_tokens: int = 0  # in the calibration rows
     glimpses: Mapping[str, str] = field(default_factory=dict)  # of the source's files, as the job found them
     statistics: Arrays | None = None
-    halves: "tuple[ShardTask, ShardTask] | None" = None
+    halves: tuple[ShardTask, ShardTask] | None = None
 
     @property
     def in_wave(self) -> bool:

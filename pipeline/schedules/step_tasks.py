@@ -217,7 +217,7 @@ class FinishTask:
         check_weights(self.shard, self.weights, self.glimpses)
         self.solutions.mark(self.span, tensors, findings)
 
-    def _tensors(self, findings: Findings, context: Context) -> "Results":
+    def _tensors(self, findings: Findings, context: Context) -> Results:
         from algorithms.fitting import as_stored
         from shards import solving
 
@@ -239,7 +239,7 @@ def _tiles_of(site: Site, tiles: Sequence[Tile]) -> list[Tile]:
     return [tile for tile in tiles if any(tile[0] == weight.name for weight in site.weights)]
 
 
-def _stored(site: Site, solved: Arrays) -> "Solved":
+def _stored(site: Site, solved: Arrays) -> Solved:
     from shards.solving import Solved
 
     gains, *parts = solved.get(site.activation)

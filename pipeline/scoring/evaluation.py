@@ -184,7 +184,7 @@ class _Bench:
         everyone = range(len(self._entrants))
         texts = [*rows, *(prompt.context for prompts in (exam.prompts if exam else ()) for prompt in prompts)]
         profiles, totals = self._compare(rows, max(texts, key=len))
-        scores = list(map(_score, self._entrants, profiles))
+        scores = list(map(_score, self._entrants, profiles, strict=True))
         if rows:
             scores[0].perplexity = finite(totals[0].reference_perplexity)
             for score, total in zip(scores[1:], totals, strict=True):

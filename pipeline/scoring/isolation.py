@@ -31,7 +31,7 @@ def isolated(make: Callable[[], Any], label: str) -> Iterator[Callable[..., Iter
                 if isinstance(item, Exception):
                     raise item
                 yield item
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        except EOFError, BrokenPipeError, pickle.UnpicklingError:
             raise JobError(
                 f"The process that ran {label} ended with status {child.wait()}. It may have run out of memory."
             ) from None

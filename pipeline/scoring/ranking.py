@@ -111,4 +111,4 @@ def _aligned(rows: list[list[str]]) -> Iterator[str]:
     rows = [[printable(name), *cells] for name, *cells in rows]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     for name, *cells in rows:
-        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)])

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import fsspec
 import numpy as np
@@ -23,7 +23,6 @@ from pipeline.errors import JobError
 from pipeline.storage.folders import PARTIAL, Folder, LocalFolder, redacted
 from shards.errors import InputError
 
-Result = TypeVar("Result")
 ATTEMPTS = 6
 FIRST_PAUSE = 0.25
 PART = 16 * 2**20
@@ -64,7 +63,7 @@ class RemoteFolder(Folder):
     reads_ahead = PARTS_IN_FLIGHT
 
     @classmethod
-    def at(cls, url: str) -> "RemoteFolder":
+    def at(cls, url: str) -> RemoteFolder:
         return cls(url, _connect(url)[1])
 
     @property
@@ -182,7 +181,7 @@ class RemoteFolder(Folder):
     def _full(self, name: str) -> str:
         return posixpath.join(self.path, posixpath.normpath(name)) if name else self.path
 
-    def _call(self, name: str, request: Callable[[], Result]) -> Result:
+    def _call[Result](self, name: str, request: Callable[[], Result]) -> Result:
         for attempt in range(ATTEMPTS):
             try:
                 return request()

@@ -160,7 +160,7 @@ class Solutions:
     def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
         try:
             return self.folder.read_range(name, offset, length)
-        except (FileNotFoundError, EOFError):
+        except FileNotFoundError, EOFError:
             raise DamagedError(name) from None
 
     def forget(self, damaged: str) -> None:
@@ -188,7 +188,7 @@ class WorkStore:
     home: Folder
 
     @classmethod
-    def of(cls, output: str, work: str | None) -> "WorkStore":
+    def of(cls, output: str, work: str | None) -> WorkStore:
         if work:
             return cls(open_folder(work))
         parent, name = open_folder(output).split()
