@@ -141,7 +141,7 @@ class Solver:
             run = (b & -b) * size
             if run:
                 done, waiting = slice(rows.start, rows.start + run), slice(rows.start - run, rows.start)
-                add_outer(updated[waiting], self._across_blocks[done, waiting], errors[done], [], self._device)
+                add_outer(updated[waiting], self._across_blocks[done, waiting], errors[done], self._device)
         return Quantized(codes, scales, zeros)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from algorithms.device import CPU, Device
 from algorithms.outer import TILE, TOKENS_AT_ONCE, add_outer
+from algorithms.outliers import channel_energy, shrink_factors
 from algorithms.tiles import tiles
 
 # Every later token attends to a row's first, so its errors count for as much as this share of the row's.
@@ -20,51 +21,50 @@ def buffered_tokens(channels: int) -> int:
     return min(max(TILE, channels // 4 // TILE * TILE), TOKENS_AT_ONCE)
 
 
-def first_tokens(lengths: Sequence[int]) -> list[int]:
-    return [0, *accumulate(lengths)][:-1]
-
-
 class Gram:
     """Tokens wait in a buffer, since each update passes over all of `H`, however few they are."""
 
     def __init__(self, channels: int, device: Device = CPU) -> None:
         self.tokens = 0
-        self.energy = np.zeros(channels, np.float32)  # each channel's sum of squares, with all tokens alike
+        self.energy = np.zeros(channels, np.float32)  # each channel's sum of squares, with first tokens not weighted
         self._H = device.xp.zeros((channels, channels), np.float32)
         self._device = device
         self._buffer: Any = None
         self._waiting = 0
-        self._exact: list[int] = []  # the first tokens among those waiting
 
     def add(self, X: np.ndarray, lengths: Sequence[int] = ()) -> None:
-        """Add `X`, shaped `[tokens, channels]`. `lengths` are of the rows of text that it came from."""
-        X = X.astype(np.float32, copy=False)
-        is_whole = sum(lengths) == len(X) > 0  # an expert sees only some tokens
+        """Add `X`, shaped `[tokens, channels]`. `lengths` are of the rows of text that it came from.
+
+        Outlier tokens are shrunk, or GPTQ would spoil all the others to make them exact.
+        """
+        X, device = X.astype(np.float32, copy=False), self._device
+        lengths = lengths if sum(lengths) == len(X) else ()  # an expert sees only some tokens
+        factors = shrink_factors(X, lengths, device)
+        weighted = factors.copy()
+        for first, length in zip(accumulate(lengths, initial=0), lengths, strict=False):
+            weighted[first] *= (1 + FIRST_TOKEN_SHARE * length) ** 0.5
         with np.errstate(over="ignore", invalid="ignore"):  # callers check `finite`, and name the sample
-            self._hold(X, dict(zip(first_tokens(lengths), lengths, strict=True)) if is_whole else {})
+            self._hold(X, device.xp.asarray(weighted[:, None]))
             # This comes last because it waits for a GPU, and the caller may then reuse `X`.
-            self.energy += self._device.to_host(self._device.xp.einsum("tk,tk->k", X, X))
+            self.energy += channel_energy(X, factors, device)
         self.tokens += len(X)
 
-    def _hold(self, X: np.ndarray, lengths: dict[int, int]) -> None:
-        """`lengths` are by their rows' first tokens."""
+    def _hold(self, X: np.ndarray, factors: np.ndarray) -> None:
         if self._buffer is None:
             self._buffer = self._device.xp.empty((buffered_tokens(X.shape[1]), X.shape[1]), np.float32)
         taken = 0
         while taken < len(X):
             space = self._buffer[self._waiting :][: len(X) - taken]
-            space[:] = X[taken : taken + len(space)]
-            for first in (first for first in lengths if taken <= first < taken + len(space)):
-                space[first - taken] *= np.float32((1 + FIRST_TOKEN_SHARE * lengths[first]) ** 0.5)
-                self._exact.append(self._waiting + first - taken)
-            taken, self._waiting = taken + len(space), self._waiting + len(space)
+            part = slice(taken, taken + len(space))
+            self._device.xp.multiply(X[part], factors[part], space)
+            taken, self._waiting = part.stop, self._waiting + len(space)
             if self._waiting == len(self._buffer):
                 self._sum_up()
 
     def _sum_up(self) -> None:
         X = self._buffer[: self._waiting]
-        add_outer(self._H, X, X, self._exact, self._device)
-        self._waiting, self._exact = 0, []
+        add_outer(self._H, X, X, self._device)
+        self._waiting = 0
 
     @property
     def H(self) -> np.ndarray:

@@ -19,8 +19,8 @@ class Method:
 
 
 METHODS = {
-    "gptq": Method(calibrated=True, recipe=2),
-    "awq": Method(calibrated=True),
+    "gptq": Method(calibrated=True, recipe=3),
+    "awq": Method(calibrated=True, recipe=2),
     "rtn": Method(calibrated=False),
     "kquant": Method(calibrated=False),
     "hqq": Method(calibrated=False),

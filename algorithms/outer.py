@@ -1,31 +1,30 @@
 """Sums of outer products, `out += Xᵀ Y`: in 8-bit integers where the processor is several times faster that way.
 
-Rounding a channel to 8 bits adds at most `tokens / 190,000` of its energy as noise, which the damping and the
-weights' own rounding dwarf.
+A channel has one scale for all rows, so one huge row would round the others to nothing. Such rows are found by their
+size, and are summed in float.
 """
-
-from collections.abc import Sequence
 
 import numpy as np
 
 from algorithms.device import Device
+from algorithms.outliers import token_norms, typical_norm
 from algorithms.tiles import tiles
 
 TILE = 512
 # Outside these, converting costs more than it saves.
 FEWEST_TOKENS, FEWEST_CHANNELS, MOST_EXACT_SHARE = 256, 256, 1 / 32
 TOKENS_AT_ONCE = 2048
+LARGE_ROW, HUGE_ROW = 6, 24  # norms, in medians
 LARGEST = 1e15  # anything beyond takes the float path, which shows an overflow
 
 
-def add_outer(out: np.ndarray, X: np.ndarray, Y: np.ndarray, exact: Sequence[int], device: Device) -> None:
-    """If `Y` is `X`, only the tiles on and below the diagonal. The `exact` rows may dwarf the others."""
+def add_outer(out: np.ndarray, X: np.ndarray, Y: np.ndarray, device: Device) -> None:
+    """If `Y` is `X`, only the tiles on and below the diagonal."""
     for part in tiles(len(X), TOKENS_AT_ONCE):
         left = X[part]
-        right, apart = left if Y is X else Y[part], [row - part.start for row in exact if part.start <= row < part.stop]
+        right = left if Y is X else Y[part]
         is_large = len(left) >= FEWEST_TOKENS and min(out.shape) >= FEWEST_CHANNELS
-        pays = is_large and len(apart) <= MOST_EXACT_SHARE * len(left)
-        if not (pays and device.byte_product and _add_in_bytes(out, left, right, apart, device)):
+        if not (is_large and device.byte_product and _add_in_bytes(out, left, right, device)):
             _add_in_floats(out, left, right, device)
 
 
@@ -40,7 +39,24 @@ def _add_in_floats(out: np.ndarray, X: np.ndarray, Y: np.ndarray, device: Device
     device.for_each(add_band, tiles(len(out), TILE)[::-1])
 
 
-def _add_in_bytes(out: np.ndarray, X: np.ndarray, Y: np.ndarray, exact: Sequence[int], device: Device) -> bool:
+def _relative_norms(X: np.ndarray) -> np.ndarray:
+    norms = token_norms(X)
+    return norms / (typical_norm(norms) or 1)
+
+
+def _exact_rows(X: np.ndarray, Y: np.ndarray) -> np.ndarray | None:
+    """The few largest, if they stand out. None if there are more huge rows than it pays to keep apart."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        sizes = _relative_norms(X) if Y is X else np.maximum(_relative_norms(X), _relative_norms(Y))
+    by_size = np.argsort(-sizes, kind="stable")
+    largest, others = np.split(by_size, [int(MOST_EXACT_SHARE * len(X))])
+    return largest[sizes[largest] > LARGE_ROW] if sizes[others[0]] <= HUGE_ROW else None
+
+
+def _add_in_bytes(out: np.ndarray, X: np.ndarray, Y: np.ndarray, device: Device) -> bool:
+    """False, with nothing added, if these values do not suit 8 bits."""
+    if (exact := _exact_rows(X, Y)) is None:
+        return False
     left = _in_bytes(X, exact)
     right = left if Y is X else _in_bytes(Y, exact)
     if left is None or right is None:
@@ -58,7 +74,7 @@ def _add_in_bytes(out: np.ndarray, X: np.ndarray, Y: np.ndarray, exact: Sequence
     return True
 
 
-def _in_bytes(X: np.ndarray, exact: Sequence[int]) -> list[tuple[np.ndarray, ...]] | None:
+def _in_bytes(X: np.ndarray, exact: np.ndarray) -> list[tuple[np.ndarray, ...]] | None:
     """For each tile of channels: the codes, their scales, and the rows that are kept in float instead."""
     pieces: list[tuple[np.ndarray, ...]] = []
     for channels in tiles(X.shape[1], TILE):

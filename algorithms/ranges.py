@@ -23,7 +23,7 @@ def _percentile(histogram: Histogram, percentile: float) -> Range:
     lower, upper, counts = histogram.bins()
     tail = histogram.counts.sum() * (100 - percentile) / 200
     first, last = (
-        min(np.searchsorted(side.cumsum(), tail, "right"), len(counts) - 1) for side in (counts, counts[::-1])
+        min(int(np.searchsorted(side.cumsum(), tail, "right")), len(counts) - 1) for side in (counts, counts[::-1])
     )
     return min(float(lower[first]), 0), max(float(upper[-1 - last]), 0)
 

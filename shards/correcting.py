@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from algorithms.device import Device
-from algorithms.gram import Gram, first_tokens
+from algorithms.gram import Gram
 from algorithms.outer import add_outer
+from algorithms.outliers import shrink_factors
 from algorithms.sampling import TUNING_TOKENS, sampled_columns
 from algorithms.tiles import column_tiles
 from shards.runtime import Values
@@ -35,6 +36,9 @@ class Tally:
         self.gram.add(X, lengths)
         if gap is None:
             return
+        # Outlier tokens pull no harder than they count in the Gram matrix.
+        factors = shrink_factors(X, lengths, self._device)
+        shrunk = X * self._device.xp.asarray(factors[:, None] ** 2)
         for name, W in self._matrices.items():
             drift = self._device.xp.empty((len(X), W.shape[1]), np.float32)
 
@@ -42,7 +46,7 @@ class Tally:
                 drift[:, columns] = _drift(gap, W, stream_gaps.get(name), columns)
 
             self._device.for_each(fill, column_tiles(W.shape[1]))
-            add_outer(self._pulls[name], X, drift, first_tokens(lengths), self._device)
+            add_outer(self._pulls[name], shrunk, drift, self._device)
 
     def pulls(self) -> Iterator[tuple[str, slice, np.ndarray]]:
         for name, pull in self._pulls.items():

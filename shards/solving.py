@@ -9,6 +9,7 @@ from algorithms import methods, rtn
 from algorithms.device import Device
 from algorithms.gram import Gram
 from algorithms.grid import Grid, Quantized
+from algorithms.outliers import shrink_factors
 from algorithms.sampling import probes, relative_error, sampled_columns
 from algorithms.smoothquant import Channels
 from algorithms.tiles import for_each, tiles
@@ -107,12 +108,15 @@ def guarded(
     """
     if not len(X):
         return solved
+    # Unshrunk, one outlier token would be nearly all of both errors, and hide what happens to the others.
+    factors = shrink_factors(X)[:, None]
+    X = X * factors
     errors = {}
     for each in site.variants:
         columns = sampled_columns(each.n)
         W = matrices[each.name][:, columns]
         tried = solved.weights[each.label][columns].values(site.k) / solved.gains[:, None]
-        expected = X @ W + drifts.get(each.name, 0)
+        expected = X @ W + factors * drifts.get(each.name, 0)
         ours, plain = (relative_error(X @ Q, expected) for Q in (tried, rtn.quantize(W, each.grid).values(site.k)))
         errors[each.label] = ours, plain
     # All widths share the site's gains, so one decides for all.

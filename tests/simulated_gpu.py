@@ -10,9 +10,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-FUNCTIONS = (
-    "abs clip concatenate copysign einsum empty fill_diagonal frexp ldexp maximum ones rint stack tril where zeros"
-)
+FUNCTIONS = """abs clip concatenate copysign einsum empty fill_diagonal frexp ldexp maximum multiply ones rint stack
+tril where zeros"""
 METHODS = "astype copy diagonal reshape sum transpose"
 OPERATORS = "add sub mul truediv matmul gt iadd isub imul getitem setitem"
 

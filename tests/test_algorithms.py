@@ -116,7 +116,7 @@ def test_results_do_not_depend_on_the_thread_count():
 
 @pytest.mark.parametrize("k", [1, 63, 257, 700])
 def test_gram_and_factor_match_numpy(k):
-    X = np.random.default_rng(k).normal(size=(1500, k)).astype(np.float32)
+    X = np.random.default_rng(k).uniform(-2, 2, (1500, k)).astype(np.float32)
     gram = Gram(k)
     for part in np.array_split(X, 4):
         gram.add(part)
@@ -151,15 +151,16 @@ def test_sums_in_bytes_are_close_to_exact_ones_on_any_threads(seed):
     random = np.random.default_rng(seed)
     tokens, k, n = map(int, random.integers([300, 512, 512], [2600, 1200, 700]))
     X, Y = (np.float32(random.laplace(size=(tokens, width)) * np.exp(random.normal(0, 3, width))) for width in (k, n))
-    X[0] *= 1e4
+    huge = random.choice(tokens, 3, replace=False)
+    X[huge] *= 1e4
     X[:, 3] = 0
     for right in (X, Y):
         exact, sums = X.T.astype(np.float64) @ right, [np.zeros((k, right.shape[1]), np.float32) for _ in range(3)]
         for out, device in zip(sums, [Device(), Device(1, byte_product()), Device(3, byte_product())], strict=True):
-            add_outer(out, X, right, [0], device)
+            add_outer(out, X, right, device)
         assert np.array_equal(sums[1], sums[2])
         assert not np.array_equal(sums[0], sums[1])
-        sizes = np.outer(*(np.linalg.norm(np.float64(side[1:]), axis=0) for side in (X, right)))
+        sizes = np.outer(*(np.linalg.norm(np.float64(np.delete(side, huge, axis=0)), axis=0) for side in (X, right)))
         assert (np.tril(np.abs(sums[1] - exact)) <= 0.01 * sizes + 1e-4 * np.abs(exact)).all()
     X[5, 7] = np.nan
     gram = Gram(k, Device(1, byte_product()))

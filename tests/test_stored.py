@@ -11,6 +11,8 @@ from pipeline.jobfile import read_settings
 from shards import solving
 from tests.helpers import RTN, digests, run
 
+OLDER_GPTQ = ("0.1.0", "0.2.0", "0.3.0")
+
 
 @pytest.fixture(params=sorted((Path(__file__).parent / "stored").glob("*.tar.xz")), ids=lambda path: path.name)
 def stored(request, tmp_path):
@@ -41,4 +43,4 @@ def test_its_solved_shards_are_stitched_and_validated(stored, monkeypatch):
 def test_its_gptq_shards_are_reused_unless_their_recipe_is_older(stored):
     shutil.rmtree(stored / "gptq")
     report = run(stored / "model", stored / "gptq", stored / "rows.parquet", validate=False)
-    assert {shard.resumed for shard in report.shards} == {stored.name != "0.1.0"}
+    assert {shard.resumed for shard in report.shards} == {stored.name not in OLDER_GPTQ}
