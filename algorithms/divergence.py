@@ -19,6 +19,8 @@ class Divergence:
     agreements: int = 0
     reference_log_loss: float = 0.0
     log_loss: float = 0.0
+    reference_echoes: int = 0  # times that its first choice was the token that it had just read
+    vocabulary: int = 0
 
     def __add__(self, other: "Divergence") -> "Divergence":
         return Divergence(
@@ -26,6 +28,8 @@ class Divergence:
             self.agreements + other.agreements,
             self.reference_log_loss + other.reference_log_loss,
             self.log_loss + other.log_loss,
+            self.reference_echoes + other.reference_echoes,
+            self.vocabulary or other.vocabulary,
         )
 
     def as_one_row(self) -> "Divergence":
@@ -74,7 +78,7 @@ class Divergence:
 def compare(reference: np.ndarray, logits: np.ndarray, following: np.ndarray, threads: int = 1) -> Divergence:
     """Compare two `[tokens, vocabulary]` arrays of one row's logits; `following` holds the token that came next."""
     count = len(following)
-    kl, agrees, losses = np.empty(count), np.empty(count, bool), np.empty((2, count))
+    kl, choices, losses = np.empty(count), np.empty((2, count), np.int64), np.empty((2, count))
 
     def work(share: slice) -> None:
         at_once = max(1, LOGITS_AT_ONCE // reference.shape[1])
@@ -85,13 +89,15 @@ def compare(reference: np.ndarray, logits: np.ndarray, following: np.ndarray, th
                 choice, q_total = _shift(logits[part], q, weights)
                 reference_choice, p_total = _shift(reference[part], p, weights)
                 true = (np.arange(len(p)), following[part])
-                agrees[part] = choice == reference_choice
+                choices[:, part] = reference_choice, choice
                 losses[:, part] = np.log(p_total) - p[true], np.log(q_total) - q[true]
                 kl[part] = _weighted_sum(weights, np.subtract(p, q, out=q)) / p_total + np.log(q_total / p_total)
 
     for_each(work, tiles(count, max(1, -(-count // threads))), threads)
     np.maximum(kl, 0, out=kl)  # rounding takes equal predictions just below zero
-    return Divergence((kl,), int(agrees.sum()), *map(float, losses.sum(axis=1)))
+    agreements, echoes = int((choices[0] == choices[1]).sum()), int((choices[0, 1:] == following[:-1]).sum())
+    reference_log_loss, log_loss = map(float, losses.sum(axis=1))
+    return Divergence((kl,), agreements, reference_log_loss, log_loss, echoes, reference.shape[1])
 
 
 def _shift(logits: np.ndarray, shifted: np.ndarray, exponentials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,11 +1,58 @@
 """How close one model's outputs are to another's, where they are not next-token predictions."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 EXACT_DB = 150.0  # beyond fp32's precision
+MOST_PLACES = 2**13  # of an output whose every place has a mean of its own
+STEADY = 1e-9  # an output that varies by less than this share of its energy is a constant
+
+
+@dataclass(frozen=True, eq=False)
+class Variation:
+    """How the reference and the error vary about each place's own mean. Each array's first axis is of those two.
+
+    Where outputs are large or their shapes differ, a place is a channel; where even the channels differ, there is one.
+    """
+
+    values: int = 0
+    energies: np.ndarray = field(default_factory=lambda: np.zeros(2))
+    sums: np.ndarray = field(default_factory=lambda: np.zeros((2, 1)))  # at each place, with channels last
+
+    @classmethod
+    def of(cls, reference: np.ndarray, error: np.ndarray) -> "Variation":
+        both = np.stack([np.moveaxis(np.atleast_1d(values), class_axis(values), -1) for values in (reference, error)])
+        energies = np.array([np.vdot(values, values) for values in both])
+        return cls(reference.size, energies, both if reference.size <= MOST_PLACES else _by_channel(both))
+
+    def __add__(self, other: "Variation") -> "Variation":
+        if not self.values or not other.values:
+            return self if self.values else other
+        own, others = self.sums, other.sums
+        if own.shape != others.shape:
+            own, others = _by_channel(own), _by_channel(others)
+        if own.shape != others.shape:
+            own, others = own.sum(axis=1, keepdims=True), others.sum(axis=1, keepdims=True)
+        return Variation(self.values + other.values, self.energies + other.energies, own + others)
+
+    @property
+    def snr_db(self) -> float:
+        """An output that is the same for every input scores 0, however near it is to the reference's mean."""
+        if not np.isfinite(self.energies).all():
+            return math.nan
+        of_means = np.square(self.sums).reshape(2, -1).sum(axis=1) * self.sums[0].size / (self.values or 1)
+        signal, noise = self.energies - of_means
+        return _decibels(signal, noise) if signal > STEADY * self.energies[0] else EXACT_DB
+
+
+def _by_channel(sums: np.ndarray) -> np.ndarray:
+    return sums.sum(axis=tuple(range(1, sums.ndim - 1)))
+
+
+def _decibels(signal: float, noise: float) -> float:
+    return min(10 * math.log10(signal / noise), EXACT_DB) if noise > 0 else EXACT_DB
 
 
 @dataclass(frozen=True)
@@ -21,9 +68,10 @@ class Fidelity:
     labels: int = 0
     reference_hits: int = 0
     hits: int = 0
+    variation: Variation = field(default_factory=Variation)
 
     def __add__(self, other: "Fidelity") -> "Fidelity":
-        return Fidelity(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Fidelity(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
     @property
     def snr_db(self) -> float:
@@ -31,7 +79,7 @@ class Fidelity:
         if not math.isfinite(self.noise):
             return math.nan
         signal = max(self.energy - self.total**2 / (self.values or 1), 1e-30)
-        return min(10 * math.log10(signal / self.noise), EXACT_DB) if self.noise else EXACT_DB
+        return _decibels(signal, self.noise)
 
     @property
     def top1_agreement(self) -> float:
@@ -78,10 +126,10 @@ def compare_outputs(name: str, reference: np.ndarray, output: np.ndarray, labels
     counts = [len(expected), agreements]
     if labels is not None:
         counts += [int(matches.sum()) for matches in (labels >= 0, expected == labels, chosen == labels)]
-    sums: tuple[float, ...] = (0, len(expected), len(expected) - agreements)
-    if reference.dtype.kind not in "biu":
-        signal = reference.astype(np.float64).reshape(-1)
-        with np.errstate(invalid="ignore", over="ignore"):  # a broken model's NaN must reach the sum
-            error = output.astype(np.float64).reshape(-1) - signal
-            sums = float(signal.sum()), float(signal @ signal), float(error @ error)
-    return Fidelity(reference.size, *sums, *counts)  # type: ignore[arg-type]
+    signal = reference.astype(np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):  # a broken model's NaN must reach the sum
+        variation = Variation.of(signal, output.astype(np.float64) - signal)
+        sums = float(signal.sum()), *map(float, variation.energies)
+    if reference.dtype.kind in "biu":  # choices, which are either right or wrong
+        sums = 0, len(expected), len(expected) - agreements
+    return Fidelity(reference.size, *sums, *counts, variation=variation)  # type: ignore[arg-type, misc]

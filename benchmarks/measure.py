@@ -15,17 +15,8 @@ from pathlib import Path
 import psutil
 
 GIB = 2**30
-LIKE_FOR_LIKE = [
-    "--samples",
-    "16",
-    "--seq-len",
-    "512",
-    "--head-bits",
-    "float",
-    "--accuracy-level",
-    "0",
-    "--no-validate",
-]
+LIKE_FOR_LIKE_GRID = ["--seq-len", "512", "--head-bits", "float", "--accuracy-level", "0", "--no-validate"]
+LIKE_FOR_LIKE = ["--samples", "16", *LIKE_FOR_LIKE_GRID]
 SHARDQUANT = [sys.executable, "-m", "pipeline"]
 
 

@@ -45,7 +45,7 @@ def main() -> None:
     tokenization = Tokenization(source, decoder, None, None)
     exam = set_exam(options.questions, options.shots, None, tokenization, decoder)
     with source.folder.on_disk(source.graphs | source.data_sizes) as folder:
-        model = WholeModel([folder / name for name in source.graphs], decoder, Device(machine.cores()), 1)
+        model = WholeModel.load([folder / name for name in source.graphs], decoder, Device(machine.cores()), 1)
         ours = np.array(list(log_likelihoods(model, exam.prompts)))
     marks, _ = exam.mark(ours.argmax(axis=1).tolist(), theirs.argmax(axis=1).tolist())
     prompts = [tokenization.tokenizer.decode(prompt.context.tolist()) for subject in exam.prompts for prompt in subject]

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import interfaces
-from benchmarks.measure import GIB, LIKE_FOR_LIKE, SHARDQUANT, FailedError, Measurement, fresh, measure
+from benchmarks.measure import GIB, LIKE_FOR_LIKE_GRID, SHARDQUANT, FailedError, Measurement, fresh, measure
 from benchmarks.record import Row, plot, record
 from benchmarks.wide_layer import write_wide_layer
-from benchmarks.works import PLANNED, TABLES, UNJUDGED, UNTIMED, WIDE, Work
+from benchmarks.works import EXAMPLE_DATA, NO_DATA, PLANNED, TABLES, UNJUDGED, UNTIMED, WIDE, Work
 from pipeline.workers import machine
 from shards.sessions import matrix_product
 
@@ -72,19 +72,26 @@ def script_of(work: Work, options: argparse.Namespace) -> list[object]:
     return [dict(options.python).get(work.peer, sys.executable), PEERS / f"{work.peer}.py"]
 
 
+def flags_of(work: Work, calibration: Path) -> list[object]:
+    data = {NO_DATA: None, EXAMPLE_DATA: Path(__file__).parent.parent / EXAMPLE_DATA}.get(work.data, calibration)
+    flags: list[object] = ["--calibration", data] if data else []
+    flags += ["--samples", work.samples] if work.samples else []
+    flags += ["--executor", "process"] if work.float_sums else []
+    return [*flags, *LIKE_FOR_LIKE_GRID, *work.flags.split()]
+
+
 def run(table: str, work: Work, options: argparse.Namespace) -> Row:
     model, output = options.models / work.model, options.models / "benchmark-output"
     calibration = options.data / f"{work.data or f'{work.model}-calibration'}.parquet"
     if work.model == WIDE and not model.exists():
         write_wide_layer(model, calibration)
-    ours = [model, output, "--calibration", calibration, *LIKE_FOR_LIKE, *work.flags.split()]
+    ours = [model, output, *flags_of(work, calibration)]
+    program = [sys.executable, "-m", "benchmarks.float_sums"] if work.float_sums else SHARDQUANT
     theirs = {
         "llm_compressor": ["quantize", SMALL_CHECKPOINT, calibration, output],
         "modelopt_awq": [model, calibration, output],
     }.get(work.peer or "", [model, output])
-    command = (
-        [*script_of(work, options), *theirs, *work.flags.split()] if work.peer else [*SHARDQUANT, "quantize", *ours]
-    )
+    command = [*script_of(work, options), *theirs, *work.flags.split()] if work.peer else [*program, "quantize", *ours]
     try:
         row = timing(
             command, output, options.brief * (table not in UNTIMED), options.patience if work.peer else math.inf

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 SEQUENTIAL, DEFAULTS = "--schedule sequential", "--head-bits 8 --accuracy-level 4"
 DEFAULT_JOB = f"{DEFAULTS} --samples 64 --validate"
 WIDE = "wide"
+NO_DATA, EXAMPLE_DATA = "none", "examples/sample.jsonl"
 # A quarter of Small's weights, which makes a mean of 5 bits.
 FIXED_RULE = " ".join(f"--override model.layers.{name}*:bits=8" for name in ("[0-3].", "26.mlp.[ud]", "2[7-9]."))
 
@@ -18,6 +19,8 @@ class Work:
     flags: str = ""
     peer: str | None = None
     data: str = ""  # the calibration file's name, if it is not the model's own
+    samples: int | None = 16
+    float_sums: bool = False
 
 
 def _methods(model: str) -> list[Work]:
@@ -62,6 +65,17 @@ TABLES = {
         Work("160 rows: gptq", flags="--samples 160"),
         Work("a 70B layer: gptq", WIDE, data=WIDE),
     ],
+    "built-in": [
+        Work("Small, no data", data=NO_DATA),
+        Work("Medium, no data", "medium", data=NO_DATA),
+        Work("Large, no data", "large", data=NO_DATA),
+        Work("Granite, rtn", "granite", "--method rtn", data=NO_DATA),
+        Work("Granite, no data", "granite", data=NO_DATA),
+        Work("Granite, the example file, topped up", "granite", DEFAULTS, data=EXAMPLE_DATA, samples=None),
+        Work("Granite, the example file alone", "granite", data=EXAMPLE_DATA),
+        Work("Granite, WikiText", "granite"),
+    ],
+    "float-sums": [Work(model.title(), model, float_sums=True) for model in ("small", "large", "granite")],
     "defaults": [Work("Small", flags=DEFAULT_JOB)],
     "variants": [
         Work("gptq, 8-bit head, accuracy level 4", flags=DEFAULTS),
@@ -81,6 +95,6 @@ TABLES = {
         for rows, length in [(4, 512), (8, 512), (32, 512), (64, 512), (128, 512), (128, 128)]
     ],
 }
-UNTIMED = ("gpt2", "samples")  # they show quality alone
+UNTIMED = ("gpt2", "samples", "built-in", "float-sums")  # they show quality alone
 UNJUDGED = ("unseen",)  # some have random weights
 PLANNED = ("large", "unseen", "defaults")  # they show what `plan` expected too

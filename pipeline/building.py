@@ -84,7 +84,7 @@ class Builder:
             source_bytes=self.source.size,
             output_bytes=stitched.size,
             seconds=round(time.monotonic() - started, 3),
-            calibration=reporting.tokens_of(self.samples.calibration),
+            calibration=reporting.tokens_of(self.samples.calibration, self.samples.sources),
             tuning=reporting.tokens_of(self.samples.tuning),
             validation=validation,
             shards=reporting.shard_results(stitched.plan, self._solved, resumed),

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from deploy.text import calibration_summary
 from pipeline.output.report import Report, Validation
 from pipeline.units import duration, size
 
@@ -31,10 +32,8 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
 
 def summary_lines(report: Report, where: str) -> Iterator[str]:
     yield f"Size     {size(report.source_bytes)} -> {size(report.output_bytes)}"
-    if report.calibration and not report.calibration.tokens:
-        yield f"Data     {report.calibration.rows:,} calibration samples"
-    elif report.calibration:
-        yield f"Data     {report.calibration.tokens:,} calibration tokens in {report.calibration.rows} rows"
+    if report.calibration:
+        yield f"Data     {calibration_summary(report.calibration.model_dump())}"
     if report.mix:
         yield f"Widths   {report.mix.mean_bits:.2f} bits for each weight, on average"
     if tuned := report.accuracy_tuning:
@@ -50,8 +49,6 @@ def summary_lines(report: Report, where: str) -> Iterator[str]:
         yield f"Note     {rounded} weights were better rounded than solved; report.json names them, and says why"
     if report.fp16_overflows:
         yield f"Warning  {len(report.fp16_overflows)} values pass fp16's range, as in the source; see report.json"
-    if (gate := report.validation) and gate.decode_check.startswith("skipped"):
-        yield f"Note     the whole-model check was {gate.decode_check}"
     yield f"Time     {duration(report.seconds)}"
     yield f"Files    {where}"
 
@@ -67,6 +64,8 @@ def _quality_lines(gate: Validation | None) -> Iterator[str]:
         perplexity = " -> ".join(f"{value or float('inf'):.2f}" for value in (gate.float_perplexity, gate.perplexity))
         yield f"Quality  KL {gate.kl:.4f}, top-1 agreement {gate.top1_agreement:.1%}, perplexity {perplexity}"
         yield f"         on {gate.tokens:,} tokens ({gate.data})"
+        for other in gate.sets[1:]:
+            yield f"         KL {other.kl:.4f} on {other.tokens:,} tokens ({other.data})"
 
 
 def printable(text: str) -> str:

@@ -6,15 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from deploy.text import calibration_summary
 from pipeline import units
 from pipeline.building import Builder
 from pipeline.choices import tuning
-from pipeline.data.samples import Samples, are_tensors, choose_samples, count_tokens
+from pipeline.data.samples import Samples, choose_samples, count_tokens
 from pipeline.errors import GateError, JobError
 from pipeline.models.adapting import adapted
 from pipeline.models.export import open_checkpoint
 from pipeline.models.finding import find_graphs
 from pipeline.models.source import Source, open_source
+from pipeline.output import reporting
 from pipeline.output.delivery import Output, described
 from pipeline.output.naming import Naming
 from pipeline.output.report import Report
@@ -38,10 +40,6 @@ PRESENCE_FILE = "present"
 
 def run(job: Job, quiet: bool) -> Report:
     started, progress = time.monotonic(), Progress(quiet)
-    if job.calibrated and not job.calibration:
-        raise InputError(f"--method {job.method} needs data. Pass --calibration DATA, or use --method rtn.")
-    if job.mixed and not job.calibration:
-        raise InputError("Mixed precision needs data, to see where bits matter. Pass --calibration DATA.")
     if job.output.lower().endswith(".onnx"):
         raise InputError("OUTPUT is a folder, which gets model.onnx and its companions. Leave out the .onnx.")
     store, output = WorkStore.of(job.output, job.work), Output(open_folder(job.output))
@@ -52,9 +50,7 @@ def run(job: Job, quiet: bool) -> Report:
     source = open_source(folder, names) if names else open_checkpoint(folder, store, progress)
     source = adapted(source, job)
     planner = Planner(job, source)
-    if planner.halves and not job.calibration:
-        raise InputError("--dtype fp16 needs data, to see what would overflow. Pass --calibration DATA.")
-    samples = Samples([], [], "seeded random tokens")
+    samples = Samples()
     if planner.decoder:
         samples = choose_samples(job, source, planner.decoder, planner.vocabulary, planner.reads_rows)
     if job.calibrated or job.mixed:
@@ -188,9 +184,7 @@ class _Run:
     def _announce(self, plan: Plan) -> None:
         sizes = f"{units.size(self.source.size)} to {units.size(plan.output_bytes)}"
         self.progress.say(f"Plan: {len(plan.parts)} shards, {sizes}, about {units.size(plan.worker_bytes)} a worker")
-        if rows := len(self.samples.calibration):
-            shortfall = f" (the data has no more; --samples is {self.job.samples})" * (rows < (self.job.samples or 0))
-            amount = f"{self._load.calibration_tokens:,} tokens in {rows} rows"
-            self.progress.say(
-                f"Calibration: {f'{rows} samples' if are_tensors(self.samples.calibration) else amount}{shortfall}"
-            )
+        if used := reporting.tokens_of(self.samples.calibration, self.samples.sources):
+            is_short = used.rows < (self.job.samples or 0)
+            shortfall = f" (there is no more; --samples is {self.job.samples})" if is_short else ""
+            self.progress.say(f"Calibration: {calibration_summary(used.model_dump())}{shortfall}")

@@ -18,7 +18,8 @@ from shards.overrides import Override
 
 DEFAULT_TOKENS = 32_768
 DEFAULT_SEQ_LEN = 512
-GATE_TOKENS = 4096
+GATE_TOKENS = 4096  # in each set of rows
+MAX_KL = 0.4
 MAX_LOSS, MAX_TRIALS = 0.01, 12
 DEFAULT_SAMPLES, GATE_SAMPLES = 128, 64  # for a model that is not a language model
 # A switch's other spelling, as a flag and in a job file.
@@ -79,12 +80,12 @@ class Job:
     model: Location = Field(description="An .onnx file, a folder that holds one, or a safetensors checkpoint.")
     output: Location = Field(description="The folder to write.")
     calibration: Data | None = Field(
-        None, description="Parquet, Arrow, JSON, CSV or plain text: a file, folder or glob."
+        None, description="Parquet, Arrow, JSON, CSV or plain text: a file, folder or glob.  [default: built-in text]"
     )
     column: str | None = Field(None, description="The data's column.  [default: input_ids, text or messages]")
     method: Annotated[MethodName, Choice] = Field(
         "gptq",
-        description="The last three quantize activations too. rtn, kquant, hqq and dynamic need no data.",
+        description="The last three quantize activations too. rtn, kquant, hqq and dynamic do not calibrate.",
     )
     bits: Annotated[Literal[2, 4, 8], Choice] = Field(
         4, description="Bits for each weight; 8 where activations are quantized too."
@@ -99,9 +100,7 @@ class Job:
         "nbits",
         description="nbits is MatMulNBits; qdq is standard DequantizeLinear; qoperator is integer operators.",
     )
-    dtype: Annotated[Literal["source", "fp16"], Choice] = Field(
-        "source", description="The output's float type. fp16 from an fp32 source needs --calibration."
-    )
+    dtype: Annotated[Literal["source", "fp16"], Choice] = Field("source", description="The output's float type.")
     layout: Annotated[Literal["plain", "transformers.js"], Choice] = Field("plain", description="How files are named.")
     max_file_size: ByteSize = Field(
         ByteSize(2 * 10**9), ge=4096, description="For a data file, unless one tensor is larger."
@@ -124,9 +123,10 @@ class Job:
     shuffle: int | None = Field(None, ge=0, description="Draw rows at random with this seed, not from the start.")
     validate: bool = Field(True, description="Compare the result with the original before delivering it.")
     validation: Data | None = Field(
-        None, description="Data to validate on.  [default: the rows after the calibration rows]"
+        None,
+        description="To validate on, beside the built-in text.  [default: the rows after the calibration rows]",
     )
-    max_kl: float = Field(0.8, ge=0, allow_inf_nan=False, description="The mean KL above which validation fails.")
+    max_kl: float = Field(MAX_KL, ge=0, allow_inf_nan=False, description="The mean KL above which validation fails.")
     workers: int | None = Field(None, ge=1, description="At most this many workers.")
     threads: int | None = Field(None, ge=1, description="Threads for each worker.  [default: from its node's cores]")
     worker_memory: ByteSize | None = Field(

@@ -7,15 +7,15 @@ import numpy as np
 from algorithms.divergence import Divergence, compare
 from algorithms.fidelity import Fidelity, class_axis, compare_outputs, top1
 from algorithms.tiles import tiles
-from shards.decoder import token_ids
+from shards.decoder import SCORED, token_ids
 from shards.errors import InputError
 from shards.runtime import Runner
 from shards.signature import LABEL
-from shards.whole import Cache, WholeModel, by_token
+from shards.whole import Cache, Stretch, WholeModel, by_token
 
 TOKENS_AT_ONCE = 128
 DECODE_PROMPT = 24
-DECODE_STEPS = 4
+DECODE_STEPS, STEPS_IN_A_ROW = 4, 2
 
 
 def compare_heads(
@@ -36,6 +36,8 @@ def compare_heads(
         for runner, values in zip(runners, carried, strict=True):
             feeds = {name: value[:, part] for name, value in values.items()} if divisible else values
             logits.append(by_token(runner.run(ids[part], feeds, [output])[0][output], len(ids[part])))
+        if SCORED in (ids.dtype.names or ()) and not (scored := ids[SCORED][1:][part]).all():
+            logits, following = [each[: len(scored)][scored] for each in logits], following[scored]
         total += compare(logits[0], logits[1], following, threads)
     return total.as_one_row()
 
@@ -60,10 +62,13 @@ def compare_last_shards(
 def decode_divergence(model: WholeModel, ids: np.ndarray) -> Divergence:
     """Compare one-token steps on a cache with a pass over the row. There are no tokens if there is no cache."""
     ids = ids[: model.decoder.fixed_length or DECODE_PROMPT + DECODE_STEPS + 1]
-    whole, total = model.logits(ids), Divergence()
-    if model.steps:
-        prompt, past = max(1, len(ids) - 1 - DECODE_STEPS), Cache()
-        model.logits(ids, 0, prompt, past)
-        for at in range(prompt, len(ids) - 1):
-            total += compare(whole[at : at + 1], model.logits(ids, at, at + 1, past), token_ids(ids)[at + 1 : at + 2])
+    # The steps are in two series, so that a model that runs shard by shard is read three times and not six.
+    first = max(1, len(ids) - 1 - DECODE_STEPS)
+    series = {start: Cache() for start in range(first, len(ids) - 1, STEPS_IN_A_ROW) if model.steps}
+    whole, *_ = model.logits_of(ids, [Stretch(), *(Stretch(0, start, past) for start, past in series.items())])
+    total = Divergence()
+    for turn in range(STEPS_IN_A_ROW):
+        steps = [Stretch(at, at + 1, past) for start, past in series.items() if (at := start + turn) < len(ids) - 1]
+        for step, logits in zip(steps, model.logits_of(ids, steps) if steps else [], strict=True):
+            total += compare(whole[step.start : step.stop], logits, token_ids(ids)[1:][step.start : step.stop])
     return total.as_one_row()

@@ -10,6 +10,7 @@ from shards.errors import RUN_REMEDY
 
 Role = Literal["tokens", "mask", "positions", "zeros", "cache", "cached", "given"]
 TOKENS = "token id"  # the field of a row that also holds other inputs' values
+SCORED = "is scored"  # the field of a row that says which of its tokens the gate compares predictions of
 
 
 def token_ids(row: np.ndarray) -> np.ndarray:

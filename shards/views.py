@@ -26,22 +26,34 @@ def mark_as_encoder(model: ir.Model) -> None:
 def flat_view(models: Sequence[ir.Model]) -> ir.Model:
     """What a first pass over a prompt runs. It is made out of `models`, which are of no use afterwards."""
     *encoders, decoder = models
-    for switch in _switches(decoder.graph):
-        _take_uncached_branch(decoder.graph, switch)
+    one_branch(decoder, cached=False)
     for encoder in encoders:
         _prepend(encoder, decoder)
     return decoder
+
+
+def one_branch(model: ir.Model, cached: bool) -> ir.Model:
+    """Change a merged decoder into what it runs with a cache, or without. Any other model stays as it is."""
+    for switch in _switches(model.graph):
+        _take_branch(model.graph, switch, cached)
+    return model
+
+
+def switch_input(model: ir.Model) -> str | None:
+    """The input that tells a merged decoder that it has a cache."""
+    return next((value.name for switch in _switches(model.graph) if (value := switch.inputs[0])), None)
 
 
 def _switches(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in graph if is_standard(node, "If") and node.inputs[0] and node.inputs[0].is_graph_input()]
 
 
-def _take_uncached_branch(graph: ir.Graph, switch: ir.Node) -> None:
-    for node in switch.attributes["then_branch"].as_graph().all_nodes():
+def _take_branch(graph: ir.Graph, switch: ir.Node, cached: bool) -> None:
+    taken, dropped = ("then_branch", "else_branch") if cached else ("else_branch", "then_branch")
+    for node in switch.attributes[dropped].as_graph().all_nodes():
         for index in range(len(node.inputs)):
             node.replace_input_with(index, None)
-    nodes, results = _emptied(switch.attributes["else_branch"].as_graph())
+    nodes, results = _emptied(switch.attributes[taken].as_graph())
     for old, result in zip(switch.outputs, results, strict=True):
         new = ir.Value(name=old.name, type=old.type, shape=old.shape)
         nodes.append(ir.node("Identity", [result], outputs=[new]))

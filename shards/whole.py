@@ -1,7 +1,9 @@
-"""A whole model, loaded in stock ONNX Runtime as its users will load it."""
+"""A whole model, driven as its users will drive it: a prompt, and then steps on its cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -15,14 +17,48 @@ Cache = dict[str, np.ndarray]
 BY_TOKEN = ("tokens", "mask", "positions", "zeros")
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """The tokens `start:stop` of a row. `past` holds the tokens before them, and gains them when they are run."""
+
+    start: int = 0
+    stop: int | None = None
+    past: Cache | None = None
+
+
+class Session(Protocol):
+    inputs: list[str]
+    outputs: list[str]
+
+    def run(self, names: Sequence[str], feeds: Sequence[Mapping[str, np.ndarray]]) -> list[list[np.ndarray]]:
+        """The named outputs, for each of the `feeds`."""
+
+
+class StockSession:
+    """A graph's file, loaded as its users will load it."""
+
+    def __init__(self, graph: Path, device: Device, qdq_level: int) -> None:
+        with explained():
+            self._session = open_session(graph, device, qdq_level=qdq_level)
+        self.inputs = [spec.name for spec in self._session.get_inputs()]
+        self.outputs = [spec.name for spec in self._session.get_outputs()]
+
+    def run(self, names: Sequence[str], feeds: Sequence[Mapping[str, np.ndarray]]) -> list[list[np.ndarray]]:
+        with explained():
+            return [self._session.run(list(names), feed) for feed in feeds]
+
+
 class WholeModel:
-    def __init__(self, graphs: Sequence[Path], decoder: Decoder, device: Device, qdq_level: int) -> None:
+    def __init__(self, sessions: Sequence[Session], decoder: Decoder) -> None:
         """An encoder, if there is one, comes before its decoder."""
         self.decoder = decoder
-        with explained():
-            *self._encoders, self._session = (open_session(graph, device, qdq_level=qdq_level) for graph in graphs)
-        self._inputs = [spec.name for spec in self._session.get_inputs()]
+        *self._encoders, self._session = sessions
+        self._inputs = self._session.inputs
         self._encoding: dict[str, np.ndarray] = {}
+
+    @classmethod
+    def load(cls, graphs: Sequence[Path], decoder: Decoder, device: Device, qdq_level: int) -> WholeModel:
+        return cls([StockSession(graph, device, qdq_level) for graph in graphs], decoder)
 
     @property
     def steps(self) -> bool:
@@ -31,20 +67,28 @@ class WholeModel:
 
     def logits(self, ids: np.ndarray, start: int = 0, stop: int | None = None, past: Cache | None = None) -> np.ndarray:
         """`[tokens, vocabulary]` for `ids[start:stop]`. `past` holds the tokens before these, and gains these."""
-        part, caches = ids[start:stop], {} if past is None else self.decoder.caches
-        with explained():
-            feeds = self.decoder.feeds(part, self._inputs, past, start) | self._encoded(ids, start)
-            logits, *presents = self._session.run([self.decoder.output, *caches.values()], feeds)
-        if past is not None:
-            # An encoder's cache is made once; later steps return it empty.
-            past.update((name, new) for name, new in zip(caches, presents, strict=True) if new.size or not start)
-        return by_token(logits, len(part))
+        return self.logits_of(ids, [Stretch(start, stop, past)])[0]
+
+    def logits_of(self, ids: np.ndarray, stretches: Sequence[Stretch]) -> list[np.ndarray]:
+        """As `logits`, in one pass over the weights. Either all of the `stretches` start the row, or none does."""
+        caches = self.decoder.caches if any(stretch.past is not None for stretch in stretches) else {}
+        encoded, parts = self._encoded(ids, stretches[0].start), [ids[each.start : each.stop] for each in stretches]
+        feeds = [
+            self.decoder.feeds(part, self._inputs, stretch.past, stretch.start) | encoded
+            for part, stretch in zip(parts, stretches, strict=True)
+        ]
+        results = self._session.run([self.decoder.output, *caches.values()], feeds)
+        for stretch, (_, *presents) in zip(stretches, results, strict=True):
+            if stretch.past is not None:
+                # An encoder's cache is made once; later steps return it empty.
+                new = zip(caches, presents, strict=True)
+                stretch.past.update((name, cache) for name, cache in new if cache.size or not stretch.start)
+        return [by_token(logits, len(part)) for (logits, *_), part in zip(results, parts, strict=True)]
 
     def outputs(self, sample: np.ndarray) -> dict[str, np.ndarray]:
         """Every array but the caches, for a sample of tensors."""
-        names = [spec.name for spec in self._session.get_outputs() if spec.name not in self.decoder.caches.values()]
-        with explained():
-            results = self._session.run(names, self.decoder.feeds(sample, self._inputs) | self._encoded(sample, 0))
+        names = [name for name in self._session.outputs if name not in self.decoder.caches.values()]
+        (results,) = self._session.run(names, [self.decoder.feeds(sample, self._inputs) | self._encoded(sample, 0)])
         return {name: result for name, result in zip(names, results, strict=True) if _is_numeric(result)}
 
     def last_step(self, sample: np.ndarray) -> np.ndarray | None:
@@ -55,13 +99,13 @@ class WholeModel:
             return None
         if (length := sample[own[0].name].shape[-1]) < 2:
             return None
-        with explained():
-            feeds = decoder.feeds(sample, self._inputs) | self._encoded(sample, 0)
-            before = {spec.name: feeds[spec.name][:, :-1] for spec in own}
-            past = dict(zip(decoder.caches, self._session.run([*decoder.caches.values()], feeds | before), strict=True))
-            feeds |= decoder.feeds(sample, self._inputs, past, length - 1)
-            last = {spec.name: feeds[spec.name][:, -1:] for spec in own if spec.role != "mask"}
-            return self._session.run([decoder.output], feeds | last)[0][:, -1]
+        feeds = decoder.feeds(sample, self._inputs) | self._encoded(sample, 0)
+        before = {spec.name: feeds[spec.name][:, :-1] for spec in own}
+        (presents,) = self._session.run([*decoder.caches.values()], [feeds | before])
+        feeds |= decoder.feeds(sample, self._inputs, dict(zip(decoder.caches, presents, strict=True)), length - 1)
+        last = {spec.name: feeds[spec.name][:, -1:] for spec in own if spec.role != "mask"}
+        ((logits,),) = self._session.run([decoder.output], [feeds | last])
+        return logits[:, -1]
 
     def greedy(self, ids: np.ndarray) -> Iterator[int]:
         """The likeliest token after `ids`, and after that one, for as long as the context lasts."""
@@ -81,7 +125,7 @@ class WholeModel:
         """An encoder reads the whole row, once; steps that follow use its result."""
         if self._encoders and not start:
             (encoder,), feeds = self._encoders, self.decoder.feeds(ids)
-            states = encoder.run(None, {spec.name: feeds[ENCODER + spec.name] for spec in encoder.get_inputs()})[0]
+            ((states,),) = encoder.run(encoder.outputs[:1], [{name: feeds[ENCODER + name] for name in encoder.inputs}])
             self._encoding = {name: feed for name, feed in feeds.items() if name.startswith("encoder_")}
             self._encoding[ENCODER_STATES] = states
         return self._encoding

@@ -3,21 +3,29 @@
 import sys
 from pathlib import Path
 
-from tests import graphs
+from tests import speakers
 
 
 def llama(folder):
+    """Trained for a moment, since the gate refuses a model that only guesses."""
     import torch
     import transformers
-    from tokenizers import Tokenizer, models
 
     torch.manual_seed(0)
     shapes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=graphs.VOCABULARY, max_position_embeddings=256, **shapes)
-    model = transformers.LlamaForCausalLM(config)
+    config = transformers.LlamaConfig(vocab_size=speakers.VOCABULARY, max_position_embeddings=256, **shapes)
+    model, text = transformers.LlamaForCausalLM(config), torch.tensor(speakers.training_ids())
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(20):
+        rows = text[torch.randint(len(text) - 64, (8, 1)) + torch.arange(64)]
+        optimizer.zero_grad()
+        model(rows, labels=rows).loss.backward()
+        optimizer.step()
     model.save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({str(index): index for index in range(graphs.VOCABULARY)}, "0"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    tokenizer = speakers.byte_tokenizer()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=speakers.TEMPLATE).save_pretrained(
+        folder
+    )
     return folder
 
 

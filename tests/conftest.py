@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+from pipeline.planning import costs
+from pipeline.workers.fleet import Cost
+from shards.chaining import ChainSession
 from tests import graphs, services
 from tests.helpers import SHORT, digests, run, write_rows
 
@@ -46,6 +49,21 @@ def clean_digests(tmp_path_factory, model, data):
     output = tmp_path_factory.mktemp("clean") / "out"
     run(model, output, data, **SHORT)
     return digests(output)
+
+
+@pytest.fixture
+def no_room(monkeypatch):
+    """No worker can load a model whole, and a shard is one weight. Gives the sizes of the shards that are run."""
+    sizes, advance = [], ChainSession._advance
+
+    def recorded(self, program, runs):
+        sizes.append(sum(tensor.nbytes for tensor in program.tensors))
+        advance(self, program, runs)
+
+    monkeypatch.setattr(costs, "whole_model_cost", lambda size: Cost(2**60))
+    monkeypatch.setattr(costs, "chained_shard_bytes", lambda worker_bytes: 1)
+    monkeypatch.setattr(ChainSession, "_advance", recorded)
+    return sizes
 
 
 def pytest_addoption(parser):

@@ -35,7 +35,6 @@ def inputs(tmp_path_factory, model, data):
         (". --method rtn", "several models"),
         ("quantized --method rtn", "already quantized"),
         ("thin --method rtn --no-validate", "nothing to quantize"),
-        ("model", "needs data"),
         ("model --calibration absent.parquet", "no data at"),
         ("model --calibration cut.parquet", "cannot be read as parquet"),
         ("model --calibration other-tokenizer.parquet", "token id 50000"),

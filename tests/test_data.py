@@ -31,7 +31,8 @@ def chosen(model, data, **settings):
     source = open_source(*find_graphs(job.model))
     planner = Planner(job, source)
     samples = choose_samples(job, source, planner.decoder, planner.vocabulary, True)
-    return [row.tolist() for row in samples.calibration], [row.tolist() for row in samples.gate]
+    own_gate = samples.gate_sets[0].rows if samples.gate_sets else []
+    return [row.tolist() for row in samples.calibration], [row.tolist() for row in own_gate]
 
 
 @pytest.fixture
@@ -126,7 +127,7 @@ def test_the_gate_skips_rows_that_calibration_saw(model, data):
 def test_without_samples_calibration_leaves_the_gate_its_share(model, tmp_path):
     rows = graphs.token_rows(40, 128)
     calibration, gate = chosen(model, write_rows(tmp_path / "d.parquet", rows), validate=True)
-    assert (calibration, sorted(gate)) == (rows[:8], sorted(rows[8:]))
+    assert (calibration, sorted(gate)) == (rows[:30], sorted(rows[30:]))
 
 
 def test_shuffling_is_seeded_and_draws_from_all_rows(model, data):
@@ -156,7 +157,6 @@ def test_rows_past_those_needed_are_not_read(model, tmp_path):
         ('{"input_ids": [5, 6]}\n\n{"ids": [5, 6]}', "line 3, has no input_ids"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "no chat template"),
         ('{"input_ids": [5, 6]}\n{"input_', "line 2, is not valid JSON"),
-        ("[" * 5000, "nested too deeply"),
         ('{"text": "' + "a" * 10_000, "a line of over"),
     ],
     ids=lambda value: value[:30],
@@ -165,6 +165,12 @@ def test_unusable_data_is_named(model, tmp_path, monkeypatch, content, message):
     monkeypatch.setattr(text_records, "ROW_LIMIT", 8000)
     (tmp_path / "d.jsonl").write_text(content)
     with pytest.raises(InputError, match=message):
+        chosen(model, tmp_path / "d.jsonl")
+
+
+def test_json_nested_past_the_parsers_limit_is_named(model, tmp_path):
+    (tmp_path / "d.jsonl").write_text("[" * 10**6)
+    with pytest.raises(InputError, match="nested too deeply"):
         chosen(model, tmp_path / "d.jsonl")
 
 

@@ -64,7 +64,7 @@ def theirs(original, tmp_path_factory):
 def opened(folder):
     source = open_source(*find_graphs(str(folder)))
     decoder = decoder_of(source.load()[0], source)
-    return WholeModel([folder / "model.onnx"], decoder, CPU, 1), Tokenization(source, decoder, None, None)
+    return WholeModel.load([folder / "model.onnx"], decoder, CPU, 1), Tokenization(source, decoder, None, None)
 
 
 def log_softmax(x):

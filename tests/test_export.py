@@ -35,6 +35,7 @@ def test_a_checkpoint_is_converted_once_and_keeps_its_configs_and_licence(checkp
     with torch.no_grad():
         expected = transformers.LlamaForCausalLM.from_pretrained(checkpoint)(torch.arange(3, 30)[None]).logits[0]
     assert relative_error(logits(out, range(3, 30)), expected.numpy()) < 0.03
+    assert report.validation.sets[-1].data == "held-back built-in text"
     assert {"genai_config.json", "tokenizer.json"} <= report.files.keys()
     for name in ("config.json", "generation_config.json", "LICENSE", "Licence.md", "COPYING"):
         assert (out / name).read_bytes() == (folder / name).read_bytes()

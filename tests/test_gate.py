@@ -4,7 +4,6 @@ import pytest
 from pipeline import GateError, InputError
 from pipeline.planning import costs
 from pipeline.workers import machine
-from pipeline.workers.fleet import Cost
 from shards import solving, stitching
 from tests import graphs
 from tests.helpers import SHORT, cli, digests, logits, mean_kl, report_of, run
@@ -62,27 +61,9 @@ def test_damage_in_stitching_fails_the_default_gate(model, out, monkeypatch, byt
     assert not report_of(out)["validation"]["passed"]
 
 
-def test_a_model_that_differs_on_one_token_fails(tmp_path, out):
-    def depends_on_length(b, x):
-        alone = b.op("Equal", b.op("Gather", b.op("Shape", x), np.int64(1)), np.int64(1))
-        b.output(b.input("past", ["batch", 1, "past", 4]), "present", ["batch", 1, "past", 4])
-        return b.linear(b.op("Where", alone, b.op("Neg", x), x), 64, 64)
-
-    with pytest.raises(GateError, match="one-token steps differ"):
-        run(graphs.token_model(tmp_path / "m", depends_on_length), out, method="rtn")
-
-
 def test_a_model_that_cannot_be_validated_is_refused_with_the_remedy(tmp_path, out):
     with pytest.raises(InputError, match="--no-validate"):
         run(graphs.products(tmp_path / "m", [np.ones((64, 64))]), out, method="rtn")
-
-
-def test_a_model_too_large_for_any_worker_is_still_judged_shard_by_shard(model, out, monkeypatch):
-    monkeypatch.setattr("pipeline.planning.costs.whole_model_cost", lambda size: Cost(2**60))
-    validation = run(model, out, method="rtn").validation
-    assert validation.passed
-    assert validation.kl > 0
-    assert validation.decode_check.startswith("skipped: the whole model needs")
 
 
 def test_figures_are_those_of_the_accuracy_level_that_the_model_will_run_at(tmp_path, out):

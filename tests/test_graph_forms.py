@@ -9,7 +9,6 @@ import onnx
 import pytest
 from onnx import helper
 
-from pipeline import InputError
 from shards.widening import BF16, widen
 from tests import graphs
 from tests.helpers import SHORT, logits, mean_kl, nodes, relative_error, run, session
@@ -117,7 +116,10 @@ def test_both_branches_use_one_packed_weight(tmp_path, data, out):
     assert report.validation.decode_kl < 1e-3
 
 
-def test_an_encoder_and_its_decoder_are_calibrated_together(tmp_path, data):
+@pytest.mark.parametrize("fits", [True, False], ids=["whole", "shard by shard"])
+def test_an_encoder_and_its_decoder_are_calibrated_together(tmp_path, data, request, fits):
+    if not fits:
+        request.getfixturevalue("no_room")
     folder = merged(tmp_path / "m", with_encoder=True)
     (folder / "model.onnx").rename(folder / "decoder_model_merged.onnx")
     (folder / "config.json").write_text(json.dumps({"decoder_start_token_id": 0}))
@@ -197,7 +199,7 @@ def test_bf16_is_calibrated_in_fp32_and_never_passes_through_fp16(tmp_path, data
         validation = run(tmp_path / "m", tmp_path / method, data, method=method, **SHORT).validation
         errors[method] = mean_kl(original, in_fp32(tmp_path / method), UNSEEN)
     assert errors["gptq"] < errors["rtn"] < 0.05
-    assert "runs on CUDA" in validation.decode_check
+    assert "shard by shard on an fp32 copy" in validation.decode_check
 
 
 def loud_norm(b, x):
@@ -234,11 +236,6 @@ def test_an_fp16_source_that_would_overflow_is_reported(tmp_path, data, out):
     x = loud_norm(b, b.op("Gather", b.table(64), b.input("input_ids", ["batch", "length"], np.int64)))
     b.output(b.linear(x, 64, 128), "logits", ["batch", "length", 128])
     assert run(b.save(tmp_path / "m"), out, data, validate=False, **SHORT).fp16_overflows["squares"] > 65504
-
-
-def test_fp16_output_needs_data(model, out):
-    with pytest.raises(InputError, match="--calibration"):
-        run(model, out, method="rtn", dtype="fp16")
 
 
 def test_a_repository_in_the_hub_cache_with_an_onnx_folder(model, tmp_path, out):

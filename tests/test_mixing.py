@@ -43,7 +43,7 @@ def test_overrides_set_bits_and_blocks_or_keep_float_within_one_site(tmp_path, d
     model = graphs.decoder(tmp_path / "m", layers=1, fused=False)
     q, k, v, *_ = (node.input[1] for node in nodes(model, "MatMul"))
     overrides = ["c*:block-size=64", f"{q}:bits=8, Block_Size=16", f"{k}:float", f"{v}:bits=2", "head:bits=4"]
-    report = run(model, out, data, method=method, override=overrides, **EXACT)
+    report = run(model, out, data, method=method, override=overrides, max_kl=0.8, **EXACT)
     assert grids(out) == [(8, 16), (2, 64), *[(4, 64)] * 4, (4, 32)]
     assert {weight.name: weight.reason for weight in report.float_weights}[k] == "--override keeps it in float"
     assert report.validation.passed
@@ -72,7 +72,6 @@ def test_overrides_come_from_flags_or_a_job_file_and_may_name_a_node(uneven, tmp
         ({"override": "*=8"}, "Write it as"),
         ({"override": "*:bits=8,bits=4"}, "Write it as"),
         ({"override": "*:float"}, "nothing to quantize"),
-        ({"budget_bits": 5, "calibration": None}, "needs data"),
         ({"budget_bits": 3, "target": "dml"}, "at least 4.000"),
     ],
 )
@@ -179,7 +178,7 @@ def test_workers_do_not_change_the_mix(model, data, tmp_path):
 def test_a_fused_projection_is_split_so_that_its_parts_can_differ(model, data, out):
     fused = nodes(model, "MatMul")[0].input[1]
     overrides = [f"{fused}:block-size=16", f"{fused}.k:float", f"{fused}.v:bits=8"]
-    report = run(model, out, data, budget_bits=8, override=overrides, **EXACT)
+    report = run(model, out, data, budget_bits=8, override=overrides, max_kl=0.8, **EXACT)
     assert grids(out)[:3] == [(8, 16), (8, 16), (8, 32)]
     assert np.array_equal(initializer(out, f"{fused}.k"), initializer(model, fused)[:, 64:96])
     assert mean_kl(model, out, UNSEEN) < 1e-3

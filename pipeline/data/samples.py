@@ -1,29 +1,32 @@
 """Choose the rows for calibration, for tuning, and for the gate."""
 
 import heapq
-import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import chain, islice
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice, pairwise
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from algorithms.sampling import TUNING_TOKENS
+from pipeline.data.builtin import BuiltIn
 from pipeline.data.spool import Example, Spool
 from pipeline.models.source import Source
+from pipeline.output.report import CalibrationData, GateData
 from pipeline.settings import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, DEFAULT_TOKENS, GATE_SAMPLES, GATE_TOKENS, Data, Job
 from pipeline.storage.folders import redacted
-from shards.decoder import Decoder
+from shards.decoder import Decoder, token_ids
 from shards.errors import InputError
 from shards.signature import Signature
 
 Rows = list[Any]  # of token ids, or each an `Example`
-GateData = Literal["held-out calibration rows", "validation data", "seeded random tokens"]
-LEAST_KEPT = 1024  # calibration tokens that are never given to the gate
+GATE_SHARE = 4  # the gate takes one token in so many of data that is short
+# Data is repetitive if it has under this share of the distinct pairs of tokens that as much built-in text has.
+LEAST_VARIETY = 1 / 3
+FEWEST_WORDS = 500  # distinct tokens in the gate's rows, for them to count as text
 # Tuning takes one row in so many, up to so many tokens.
 TUNING, TUNING_FOR_TARGET = (16, TUNING_TOKENS), (4, GATE_TOKENS)
 FEWEST_TO_SPLIT = 8  # with fewer rows, all calibrate, and choices are checked on those
@@ -32,12 +35,24 @@ FEWEST_GATE_SAMPLES, MOST_VALIDATION_SAMPLES = 4, 256
 
 
 @dataclass(frozen=True)
+class GateSet:
+    """Rows of one kind, which the gate judges apart from the others."""
+
+    data: GateData
+    rows: Rows
+
+
+@dataclass(frozen=True)
 class Samples:
-    calibration: Rows
-    gate: Rows
-    gate_data: GateData
+    calibration: Rows = field(default_factory=list)
+    gate_sets: tuple[GateSet, ...] = ()  # the user's come first
     stackable: bool = False
     held: tuple[int, ...] = ()  # the calibration rows that are kept for tuning
+    sources: dict[CalibrationData, int] = field(default_factory=dict)  # of the calibration tokens
+
+    @property
+    def gate(self) -> Rows:
+        return [row for gate_set in self.gate_sets for row in gate_set.rows]
 
     @property
     def tuning(self) -> Rows:
@@ -65,6 +80,15 @@ def count_tokens(rows: Rows) -> int:
     return sum(map(len, rows))
 
 
+def reads_like_text(gate_set: GateSet) -> bool:
+    """Token ids may be made up. Those of a language are many, and a few of them are far commoner than the rest."""
+    if gate_set.data == "held-back built-in text":
+        return True
+    counts = np.unique_counts(np.concatenate([token_ids(row) for row in gate_set.rows])).counts
+    commonest = np.sort(counts)[-(len(counts) // 10 + 1) :]
+    return len(counts) >= FEWEST_WORDS and bool(commonest.sum() > counts.sum() / 2)
+
+
 def are_tensors(rows: Rows) -> bool:
     return bool(rows) and isinstance(rows[0], Example)
 
@@ -78,30 +102,65 @@ def row_length(job: Job, decoder: Decoder) -> int:
 
 
 def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int | None, calibrates: bool) -> Samples:
+    own_data: GateData = "validation data" if job.validation else "held-out calibration rows"
     if isinstance(decoder, Signature):
+        _require_data(job, calibrates, "The model's inputs")
         calibration, gate = _choose_examples(job, source, decoder, vocabulary, calibrates)
-    elif job.calibration or job.validation:
-        calibration, gate = _choose_rows(job, source, decoder, vocabulary, calibrates)
-    else:
-        return Samples([], _random_rows(job, decoder, vocabulary), "seeded random tokens")
-    data: GateData = "validation data" if job.validation else "held-out calibration rows"
-    return Samples(calibration, gate, data, decoder.takes_batches)
+        return Samples(calibration, (GateSet(own_data, gate),), decoder.takes_batches)
 
-
-def _random_rows(job: Job, decoder: Decoder, vocabulary: int | None) -> Rows:
-    length = row_length(job, decoder)
     if given := decoder.named("given"):
-        raise InputError(
-            f"The model's input {given[0]!r} must come from data. Pass --validation DATA or --no-validate."
-        )
-    shape = (math.ceil(GATE_TOKENS / length), length)
-    return list(np.random.default_rng(0).integers(0, vocabulary, shape, np.int32))
+        _require_data(job, calibrates, f"The model's input {given[0]!r}")
+    calibration, gate = [], []
+    if job.calibration or job.validation:
+        calibration, gate = _choose_rows(job, source, decoder, vocabulary, calibrates)
+    own = Samples(calibration, (GateSet(own_data, gate),) if gate else (), decoder.takes_batches)
+    if not given:
+        return _with_built_in(job, own, BuiltIn(source, decoder, vocabulary, row_length(job, decoder)), calibrates)
+    if job.validate and not gate:
+        raise InputError("Validation needs a row that calibration did not use. Add data, or pass --no-validate.")
+    return own
+
+
+def _with_built_in(job: Job, own: Samples, built_in: BuiltIn, calibrates: bool) -> Samples:
+    kept, added, gate_sets = own.calibration, [], own.gate_sets
+    if calibrates and not job.calibration:
+        added = built_in.calibration_rows(job.samples, job.shuffle)
+    elif calibrates and not job.samples and built_in.is_text:
+        kept, added = _topped_up(kept, built_in.calibration_rows(None, job.shuffle))
+    if job.validate:
+        data: GateData = "held-back built-in text" if built_in.is_text else "seeded random tokens"
+        gate_sets += (GateSet(data, built_in.gate_rows()),)
+    sources: dict[CalibrationData, int] = {"the user's data": count_tokens(kept)} if kept else {}
+    if added:
+        sources["built-in text" if built_in.is_text else "seeded random tokens"] = count_tokens(added)
+    return replace(own, calibration=kept + added, gate_sets=gate_sets, sources=sources)
+
+
+def _require_data(job: Job, calibrates: bool, inputs: str) -> None:
+    """For a model whose `inputs` cannot be made from text."""
+    if calibrates and not job.calibration:
+        need = f"--method {job.method} needs data" if job.calibrated else "Mixed precision and --dtype fp16 need data"
+        raise InputError(f"{need}. {inputs} cannot come from the built-in text, so pass --calibration DATA.")
+    if not job.calibration and not job.validation:
+        raise InputError(f"{inputs} must come from data. Pass --validation DATA or --no-validate.")
+
+
+def _topped_up(rows: Rows, text: Rows) -> tuple[Rows, Rows]:
+    """The user's `rows`, and the `text` that brings them up to a default calibration. Repetitive ones get half."""
+    as_much_text = take_tokens(iter(text), count_tokens(rows))
+    if _distinct_pairs(rows) < LEAST_VARIETY * _distinct_pairs(as_much_text):
+        rows = take_tokens(iter(rows), DEFAULT_TOKENS // 2)
+    return rows, take_tokens(iter(text), DEFAULT_TOKENS - count_tokens(rows))
+
+
+def _distinct_pairs(rows: Rows) -> int:
+    return len({pair for row in rows for pair in pairwise(token_ids(row).tolist())})
 
 
 def _choose_rows(
     job: Job, source: Source, decoder: Decoder, vocabulary: int | None, calibrates: bool
 ) -> tuple[Rows, Rows]:
-    """Those for calibration, and those for the gate."""
+    """The user's own: those for calibration, and those for the gate."""
     from pipeline.data.tokens import Tokenization  # Arrow and the tokenizer are slow to import
 
     length, tokenization = row_length(job, decoder), Tokenization(source, decoder, vocabulary, job.column)
@@ -118,37 +177,38 @@ def _choose_rows(
     if not job.validate:
         return calibration, []
 
-    seen = Counter(row.tobytes() for row in calibration)
+    seen = {row.tobytes() for row in calibration}
     rows = rows_of(job.validation) if job.validation else rows
     gate = take_tokens((row for row in rows if row.tobytes() not in seen), GATE_TOKENS)
+    if job.validation or (job.samples and calibration):
+        _require_enough_for_gate(job, gate, calibration)
+        return calibration, gate
+    return _shared_with_gate(calibration, gate)
+
+
+def _shared_with_gate(calibration: Rows, gate: Rows) -> tuple[Rows, Rows]:
+    """Short data gives the gate its last rows. One that also stands earlier stays, since calibration would see it."""
+    missing = min(GATE_TOKENS, count_tokens(calibration + gate) // GATE_SHARE) - count_tokens(gate)
+    copies = Counter(row.tobytes() for row in calibration)
+    moved = take_tokens((row for row in calibration[:0:-1] if copies[row.tobytes()] == 1), missing)
+    contents = {row.tobytes() for row in moved}
+    return [row for row in calibration if row.tobytes() not in contents], gate + moved
+
+
+def _require_enough_for_gate(job: Job, gate: Rows, calibration: Rows) -> None:
     missing = GATE_TOKENS - count_tokens(gate)
-    # With no --samples to honour, calibration gives way to the gate.
-    spare = count_tokens(calibration) - LEAST_KEPT if job.samples is None and not job.validation else 0
-    while missing > 0 and calibration and len(calibration[-1]) <= spare:
-        row = calibration.pop()
-        spare -= len(row)
-        seen[row.tobytes()] -= 1
-        if not seen[row.tobytes()]:
-            gate.append(row)
-            missing -= len(row)
     if missing > 0:
-        # Calibration would first be brought up to its least.
-        to_add = missing + max(0, -spare) if calibrates else missing
         fewer = "lower --samples, " if job.samples and count_tokens(calibration) > missing else ""
         raise InputError(
             f"Validation needs {GATE_TOKENS:,} tokens that calibration did not use, and only {count_tokens(gate):,} "
-            f"are left. Add {to_add:,} tokens of data, {fewer}or pass --validation DATA or --no-validate."
+            f"are left. Add {missing:,} tokens of data, {fewer}or pass --validation DATA or --no-validate."
         )
-    return calibration, gate
 
 
 def _choose_examples(
     job: Job, source: Source, signature: Signature, vocabulary: int | None, calibrates: bool
 ) -> tuple[Rows, Rows]:
     """As `_choose_rows`, for a model that is not a language model."""
-    if not job.calibration and not job.validation:
-        raise InputError("The model's inputs must come from data. Pass --validation DATA or --no-validate.")
-
     from pipeline.data.feeds import Feeding  # Arrow and the tokenizer are slow to import
 
     feeding, spool, wanted = Feeding(job, source, signature, vocabulary), Spool(), job.samples or DEFAULT_SAMPLES

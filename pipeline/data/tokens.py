@@ -11,12 +11,10 @@ from tokenizers import Tokenizer
 from pipeline.data.chat import ChatTemplate
 from pipeline.data.datafiles import read_records
 from pipeline.data.records import CONTENT, MASK, ROW_LIMIT, Columns, Record
-from pipeline.models.source import Source
+from pipeline.models.source import TOKENIZER_FILE, Source
 from pipeline.settings import Data
 from shards.decoder import TOKENS, Decoder
 from shards.errors import InputError
-
-TOKENIZER_FILE = "tokenizer.json"
 
 
 class Tokenization:
@@ -57,7 +55,7 @@ class Tokenization:
         if isinstance(content, str):
             return self.encoded(content, where)
         if isinstance(content[0], dict):
-            return self.encoded(self._chat.render(content, where), where)
+            return self.encoded(self.chat.render(content, where), where)
         return _whole_numbers(content, where)
 
     def _real_tokens(self, ids: np.ndarray, record: Record, where: str) -> np.ndarray | slice:
@@ -102,7 +100,13 @@ class Tokenization:
         return np.array(ids[1:] if doubled else ids, np.int64)
 
     @cached_property
-    def _chat(self) -> ChatTemplate:
+    def opening(self) -> np.ndarray:
+        """The special tokens that the tokenizer puts before every text."""
+        encoding = self.tokenizer.encode("a")
+        return np.array(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)], np.int32)
+
+    @cached_property
+    def chat(self) -> ChatTemplate:
         return ChatTemplate(self._source)
 
     def _unpadded(self, ids: np.ndarray) -> slice:

@@ -20,10 +20,11 @@ from shards.tensors import Reader
 
 GRAPH_FILE = "model.onnx"
 GENAI_CONFIG = "genai_config.json"
+TOKENIZER_FILE = "tokenizer.json"
 PROTOBUF_LIMIT = 2**31
 COMPANIONS = (
     "added_tokens.json", "chat_template.j*", "config.json", GENAI_CONFIG, "generation_config.json", "merges.txt",
-    "*processor_config.json", "special_tokens_map.json", "spiece.model", "*.tiktoken", "tokenizer.json",
+    "*processor_config.json", "special_tokens_map.json", "spiece.model", "*.tiktoken", TOKENIZER_FILE,
     "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt",
     "*licen[cs]e*", "copying*", "notice*", "*use_policy*",
 )  # fmt: skip

@@ -6,6 +6,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 REPORT_FILE = "report.json"
+CalibrationData = Literal["the user's data", "built-in text", "seeded random tokens"]
+GateData = Literal[
+    "held-out calibration rows", "validation data", "held-back built-in text", "seeded random tokens", "tuning rows"
+]
 
 
 def finite(value: float) -> float | None:
@@ -51,6 +55,7 @@ class ShardResult(Section):
 class Tokens(Section):
     rows: int
     tokens: int  # 0 if the rows are samples of tensors
+    sources: dict[CalibrationData, int] = {}  # of calibration's tokens
 
 
 class Mix(Section):
@@ -138,18 +143,17 @@ class Outputs(Section):
     name: str  # of the main output
     samples: int
     snr_db: float | None
+    variation_snr_db: float | None = None  # of its changes from one input to the next
     min_snr_db: float
     other_snr_db: dict[str, float | None] = {}
     accuracy: float | None = None  # with --labels
     float_accuracy: float | None = None
 
 
-class Validation(Section):
-    """A figure is null if it is not finite, or, for `decode_kl`, if `decode_check` says that it was not taken."""
+class Predictions(Section):
+    """How far a language model is from its float original on one set of rows. A figure is null if it is not finite."""
 
-    passed: bool
-    failure: str | None
-    data: Literal["held-out calibration rows", "validation data", "seeded random tokens", "tuning rows"]
+    data: GateData
     tokens: int
     kl: float | None
     kl_standard_error: float | None = None
@@ -158,12 +162,20 @@ class Validation(Section):
     top1_agreement: float
     perplexity: float | None
     float_perplexity: float | None
+
+
+class Validation(Predictions):
+    """Its own figures are of the set that failed or, if none did, of the first: the user's, where there is data."""
+
+    passed: bool
+    failure: str | None
     decode_check: str
-    decode_kl: float | None
+    decode_kl: float | None  # null if the model has no cache to step with
     processor: str
     onnxruntime: str
     shard_checks: list[ShardCheck] = []
     generations: list[Generation] = []
+    sets: list[Predictions] = []  # every set of rows that was judged
     outputs: Outputs | None = None  # in place of the tokens, the KL and the perplexities
 
 

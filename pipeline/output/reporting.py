@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from pipeline.data.samples import Rows, are_tensors, count_tokens
-from pipeline.output.report import Activations, FloatNode, ShardResult, Smoothing, Tokens, WeightResult
+from pipeline.output.report import Activations, CalibrationData, FloatNode, ShardResult, Smoothing, Tokens, WeightResult
 from pipeline.planning.plan import Plan
 from pipeline.settings import Job
 from pipeline.storage import checkpoints
@@ -20,8 +20,10 @@ def settings_of(job: Job) -> dict[str, Any]:
     return usual | {name: list(value) if isinstance(value, tuple) else value for name, value in rare.items()}
 
 
-def tokens_of(rows: Rows) -> Tokens | None:
-    return Tokens(rows=len(rows), tokens=0 if are_tensors(rows) else count_tokens(rows)) if rows else None
+def tokens_of(rows: Rows, sources: Mapping[CalibrationData, int] = {}) -> Tokens | None:
+    if not rows:
+        return None
+    return Tokens(rows=len(rows), tokens=0 if are_tensors(rows) else count_tokens(rows), sources=dict(sources))
 
 
 def shard_results(plan: Plan, solved: Mapping[range, Solution], resumed: Collection[range]) -> list[ShardResult]:

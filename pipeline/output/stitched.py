@@ -41,9 +41,13 @@ class Stitched:
         """As `Source.whole`."""
         return self.folder, list(self.files), self.graphs
 
+    def load(self) -> list[ir.Model]:
+        """As `Source.load`."""
+        return [graph.load(self.folder.read(name), "The stitched model") for name in self.graphs]
+
     @cached_property
     def view(self) -> ir.Model:
-        return views.flat_view([graph.load(self.folder.read(name), "The stitched model") for name in self.graphs])
+        return views.flat_view(self.load())
 
     @cached_property
     def decoder(self) -> Decoder:

@@ -153,6 +153,16 @@ def whole_model_cost(size: int) -> Cost:
     return Cost(PROCESS_BYTES + 2 * size, seconds=3 * SECONDS_PER_BYTE * size)
 
 
+def chained_model_cost(size: int, worker_bytes: int) -> Cost:
+    """Shard by shard, the steps read the model three times."""
+    return Cost(worker_bytes, seconds=3 * whole_model_cost(size).seconds)
+
+
+def chained_shard_bytes(worker_bytes: int) -> int:
+    """The weights that such a task holds at once. The runtime packs them again, and 16-bit ones are widened."""
+    return (worker_bytes - PROCESS_BYTES) // 5
+
+
 def carried_bytes(shard: Shard) -> int:
     """For each token, about what crosses a cut: graphs seldom record their activations' shapes."""
     widths = [min(shape) for shape in shard.products] or [weight.k for weight in shard.plain]

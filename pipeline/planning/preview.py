@@ -17,6 +17,7 @@ from pipeline.settings import DEFAULT_TOKENS, GATE_TOKENS, Job
 from pipeline.workers import machine, speed
 from pipeline.workers.fleet import Node
 from shards.errors import InputError
+from shards.signature import Signature
 
 FLEET_EXAMPLE = "nodes=4,cores=32,memory=128GiB,gflops=60"
 MOST_NODES = 1000
@@ -29,9 +30,11 @@ def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
     source = adapted(open_source(folder, names, weights_needed=False), job)
     planner = Planner(job, source)
     length = row_length(job, planner.decoder) if planner.decoder else 0
+    has_both_sets = (job.calibration or job.validation) and not isinstance(planner.decoder, Signature)
+    gate_sets = 2 if has_both_sets else 1
     load = Workload(
         (job.samples * length if job.samples else DEFAULT_TOKENS) * planner.reads_rows,
-        GATE_TOKENS * job.validate,
+        GATE_TOKENS * job.validate * gate_sets,
         length,
     )
     nodes = [node for group in fleet for node in _parse_nodes(group)] or [_this_machine(job)]

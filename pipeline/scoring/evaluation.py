@@ -178,7 +178,7 @@ class _Bench:
         for entrant in entrants:
             folder = downloads.enter_context(entrant.source.folder.on_disk(entrant.source.files))
             graphs = [folder / name for name in entrant.source.graphs]
-            self._loaders.append(partial(WholeModel, graphs, entrant.decoder, device, qdq_level))
+            self._loaders.append(partial(WholeModel.load, graphs, entrant.decoder, device, qdq_level))
 
     def scores(self, rows: Rows, exam: Exam | None) -> list[Score]:
         everyone = range(len(self._entrants))

@@ -2,7 +2,8 @@
 
 import uuid
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import reduce
+from operator import add
 from typing import Any
 
 from algorithms.divergence import Divergence
@@ -48,13 +49,13 @@ class CompareTask:
     share: slice  # of the batches
     in_wave: bool = True
 
-    def run(self, context: Context) -> list[Divergence | Fidelity]:
-        """One result for each row, so that their sum is the same however they were shared."""
+    def run(self, context: Context) -> dict[int, Divergence | Fidelity]:
+        """One result for each row, by its number, so that their sum is the same however they were shared."""
         original, quantized = (
             Runner(head.program, head.decoder, Reader(head.weights), context.cpu, quantized=head is self.quantized)
             for head in (self.original, self.quantized)
         )
-        runners, decoder, results = (original, quantized), self.original.decoder, list[Divergence | Fidelity]()
+        runners, decoder, results = (original, quantized), self.original.decoder, dict[int, Divergence | Fidelity]()
         with (
             arriving(self.original.lane, self.span.start, context, self.share) as expected,
             arriving(self.quantized.lane, self.span.start, context, self.share) as actual,
@@ -63,15 +64,21 @@ class CompareTask:
                 for rows in zip(*batches, strict=True):
                     context.check()
                     ids, carried, output = rows[0][IDS], tuple(map(_activations, rows)), decoder.output
+                    number = int(rows[0][NUMBERS][0])
                     if isinstance(decoder, Signature):
-                        results.append(comparing.compare_last_shards(ids, runners, carried, output))
+                        results[number] = comparing.compare_last_shards(ids, runners, carried, output)
                     else:
-                        results.append(comparing.compare_heads(ids[0], runners, carried, output, context.cpu.threads))
+                        results[number] = comparing.compare_heads(ids[0], runners, carried, output, context.cpu.threads)
         return results
 
 
 def compare_with(reference: Route, stitched: Stitched, crew: Crew, title: str) -> Any:
     """Gives a `Divergence` for a language model, and a `Fidelity` for any other."""
+    return reduce(add, compare_rows(reference, stitched, crew, title))
+
+
+def compare_rows(reference: Route, stitched: Stitched, crew: Crew, title: str) -> list[Any]:
+    """As `compare_with`, for each row in turn."""
     plan = stitched.plan
     assert plan.decoder is not None
     *body, head = plan.parts
@@ -116,7 +123,8 @@ def compare_with(reference: Route, stitched: Stitched, crew: Crew, title: str) -
 
     shares = crew.run(title, tasks, discard_input, has_input)[len(body) :]
     lane.folder.remove_all()
-    return sum(chain(*shares), Fidelity() if isinstance(plan.decoder, Signature) else Divergence())
+    by_number = {number: result for share in shares for number, result in share.items()}
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def _activations(row: Row) -> Row:

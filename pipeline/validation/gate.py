@@ -1,89 +1,109 @@
 """Validate the stitched files against the float model, on tokens that nothing was tuned on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import onnxruntime
 
 from algorithms.divergence import Divergence
 from algorithms.fidelity import Fidelity
-from pipeline.data.samples import Rows, Samples, count_tokens
-from pipeline.output.report import Outputs, Validation, finite
+from pipeline.data.samples import GateSet, Samples, count_tokens
+from pipeline.output.report import Outputs, Predictions, Validation, finite
 from pipeline.output.stitched import Stitched
 from pipeline.settings import Job
 from pipeline.storage.checkpoints import Checkpoints
 from pipeline.storage.store import Solution
 from pipeline.validation import verdict
-from pipeline.validation.comparison import compare_with
+from pipeline.validation.comparison import compare_rows
 from pipeline.validation.shard_checks import check_shards
-from pipeline.validation.whole_checks import WholeCheck, check_whole
+from pipeline.validation.verdict import Judged
+from pipeline.validation.whole_checks import WholeCheck, check_whole, float_steps
 from pipeline.workers import machine
 from pipeline.workers.stage import Crew
+from shards.signature import Signature
 
 
 def validate(
     job: Job, samples: Samples, stitched: Stitched, stored: Checkpoints, solved: Mapping[range, Solution], crew: Crew
 ) -> Validation:
     checks = check_shards(stitched, stored.solutions, solved, crew)
-    total = compare_with(stored.reference, stitched, crew, "Validating")
+    results = compare_rows(stored.reference, stitched, crew, "Validating")
     whole = check_whole(stitched, samples.gate, crew)
-    if isinstance(total, Fidelity):
+    if isinstance(stitched.decoder, Signature):
+        total = sum(results, Fidelity())
         too_poor = verdict.on_outputs(job, stitched.decoder.output, total, whole.other_outputs)
+        figures = _output_figures(job, stitched, samples.gate_sets[0], total, whole)
     else:
-        too_poor = verdict.on_predictions(job, total)
-    failure = verdict.on_shards(checks) or too_poor or verdict.on_steps(whole.steps)
-    return Validation(
-        passed=failure is None,
-        failure=failure,
-        data=samples.gate_data,
-        max_kl=job.max_kl,
-        shard_checks=checks,
-        **_figures(job, stitched, samples.gate, total, whole),
-    )
+        sets = _by_set(job, samples.gate_sets, results)
+        too_poor = verdict.on_source(sets, bool(stitched.decoder.caches)) or verdict.on_predictions(job, samples, sets)
+        figures = dict(_predictions(verdict.deciding(sets))) | {"sets": list(map(_predictions, sets))}
+    failure = verdict.on_shards(checks) or too_poor
+    if failure is None and verdict.steps_differ(whole.steps):
+        failure = verdict.on_steps(job, whole.steps, float_steps(stitched, samples.gate, crew))
+    return _validation(failure, whole, shard_checks=checks, **figures)
 
 
 def not_reached(
     job: Job, samples: Samples, stitched: Stitched, total: Divergence | Fidelity, failure: str
 ) -> Validation:
     """What stands in the report when no trial was good enough to validate. `total` is the best one's comparison."""
-    whole = WholeCheck("skipped: the job ended before it")
+    whole, tried = WholeCheck("not reached: the job ended before it"), GateSet("tuning rows", samples.tried_on(job))
+    if isinstance(total, Fidelity):
+        return _validation(failure, whole, **_output_figures(job, stitched, tried, total, whole))
+    return _validation(failure, whole, **dict(_predictions(Judged(tried, total, job.target_kl or job.max_kl))))
+
+
+def _by_set(job: Job, gate_sets: Sequence[GateSet], results: Sequence[Divergence]) -> list[Judged]:
+    """`results` are those of each set's rows in turn."""
+    remaining, sets = iter(results), []
+    for gate_set in gate_sets:
+        total = sum(islice(remaining, len(gate_set.rows)), Divergence())
+        sets.append(Judged(gate_set, total, verdict.kl_limit(job, gate_set, is_alone=len(gate_sets) == 1)))
+    return sets
+
+
+def _validation(failure: str | None, whole: WholeCheck, **figures: Any) -> Validation:
     return Validation(
-        passed=False,
+        passed=failure is None,
         failure=failure,
-        data="tuning rows",
-        max_kl=job.target_kl or job.max_kl,
-        **_figures(job, stitched, samples.tried_on(job), total, whole),
+        decode_check=whole.note,
+        decode_kl=finite(whole.steps.mean_kl),
+        generations=whole.generations,
+        processor=machine.processor(),
+        onnxruntime=onnxruntime.__version__,
+        **figures,
     )
 
 
-def _figures(
-    job: Job, stitched: Stitched, rows: Rows, total: Divergence | Fidelity, whole: WholeCheck
+def _predictions(judged: Judged) -> Predictions:
+    total = judged.total
+    return Predictions(
+        data=judged.gate_set.data,
+        tokens=count_tokens(judged.gate_set.rows),
+        kl=finite(total.mean_kl),
+        kl_standard_error=finite(total.kl_standard_error),
+        kl_p99=finite(total.kl_p99),
+        max_kl=judged.max_kl,
+        top1_agreement=total.top1_agreement,
+        perplexity=finite(total.perplexity),
+        float_perplexity=finite(total.reference_perplexity),
+    )
+
+
+def _output_figures(
+    job: Job, stitched: Stitched, gate_set: GateSet, total: Fidelity, whole: WholeCheck
 ) -> dict[str, Any]:
-    """The fields of a `Validation` that say what was measured."""
-    shared = {
-        "top1_agreement": total.top1_agreement,
-        "decode_check": whole.note,
-        "decode_kl": finite(whole.steps.mean_kl),
-        "generations": whole.generations,
-        "processor": machine.processor(),
-        "onnxruntime": onnxruntime.__version__,
-    }
-    if isinstance(total, Divergence):
-        return shared | {
-            "tokens": count_tokens(rows),
-            "kl": finite(total.mean_kl),
-            "kl_standard_error": finite(total.kl_standard_error),
-            "kl_p99": finite(total.kl_p99),
-            "perplexity": finite(total.perplexity),
-            "float_perplexity": finite(total.reference_perplexity),
-        }
+    """The fields of a `Validation` for a model that predicts no tokens."""
     outputs = Outputs(
         name=stitched.decoder.output,
-        samples=len(rows),
+        samples=len(gate_set.rows),
         snr_db=finite(total.snr_db),
+        variation_snr_db=finite(total.variation.snr_db),
         min_snr_db=job.min_snr,
         other_snr_db={name: finite(found.snr_db) for name, found in whole.other_outputs.items()},
         accuracy=total.accuracy,
         float_accuracy=total.reference_accuracy,
     )
-    return shared | {"tokens": 0, "kl": None, "perplexity": None, "float_perplexity": None, "outputs": outputs}
+    of_tokens = {"tokens": 0, "kl": None, "max_kl": job.max_kl, "perplexity": None, "float_perplexity": None}
+    return of_tokens | {"data": gate_set.data, "top1_agreement": total.top1_agreement, "outputs": outputs}

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from pipeline.models.source import Source
+from pipeline.models.source import TOKENIZER_FILE, Source
 from pipeline.output.report import Generation
 from shards.decoder import Decoder
 from shards.errors import InputError
@@ -22,7 +22,7 @@ class Prompts:
 
     def __init__(self, source: Source, decoder: Decoder) -> None:
         self.rows: list[np.ndarray] = []
-        if "tokenizer.json" not in source.companions or len(source.graphs) > 1:
+        if TOKENIZER_FILE not in source.companions or len(source.graphs) > 1:
             return
         if decoder.fixed_length or decoder.named("given"):
             return

@@ -1,74 +1,86 @@
-"""The gate's last check: what shows only when the model is loaded whole, if it fits on a worker."""
+"""The gate's last check: what shows only when the model runs from end to end, such as steps on its cache."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx_ir as ir
 
 from algorithms.divergence import Divergence
 from algorithms.fidelity import Fidelity, compare_outputs
-from pipeline import units
 from pipeline.data.samples import Rows
 from pipeline.output.report import Generation
 from pipeline.output.stitched import Stitched
 from pipeline.planning import costs
 from pipeline.validation.prompts import Prompts
-from pipeline.validation.whole_tasks import DecodeTask, OutputsTask, PromptsTask, SavedModel
+from pipeline.validation.whole_tasks import ChainedModel, DecodeTask, Model, OutputsTask, PromptsTask, SavedModel
+from pipeline.workers.fleet import Cost
 from pipeline.workers.stage import Crew
+from shards.chaining import Chain
 from shards.signature import Signature
 
 LARGEST_FLOAT_SAMPLED = 2**30  # a larger float model is not loaded just to show its continuations
 SAMPLES = 4
-STEPPED = "cached steps against a full pass"
 Outputs = Sequence[Mapping[str, np.ndarray]]  # for each sample
+Results = tuple[Divergence, list[Generation], dict[str, Fidelity]]  # as in a `WholeCheck`
 
 
 @dataclass(frozen=True)
 class WholeCheck:
-    note: str  # what was done, or why nothing was
+    note: str  # what was done
     steps: Divergence = field(default_factory=Divergence)
     generations: list[Generation] = field(default_factory=list)
     other_outputs: dict[str, Fidelity] = field(default_factory=dict)  # the wave follows only the main one
 
 
 def check_whole(stitched: Stitched, rows: Rows, crew: Crew) -> WholeCheck:
-    if stitched.is_bf16:
-        return WholeCheck("skipped: a bf16 model runs on CUDA, not on a CPU; the other figures are of an fp32 copy")
-    if not _fits(stitched.plan.output_bytes, crew):
-        needed = costs.whole_model_cost(stitched.plan.output_bytes).memory
-        return WholeCheck(f"skipped: the whole model needs {units.size(needed)} on one worker")
+    cost, model = _quantized(stitched, crew)
     check = _check_outputs if isinstance(stitched.decoder, Signature) else _check_decoding
-    return check(stitched, rows, crew)
+    steps, generations, others = check(stitched, cost, model, rows, crew)
+    note = "cached steps against a full pass" if steps.tokens else "ran from end to end, with no cache to step with"
+    if isinstance(model, ChainedModel):
+        note += ", shard by shard on an fp32 copy" if stitched.is_bf16 else ", shard by shard"
+    return WholeCheck(note, steps, generations, others)
 
 
-def _check_decoding(stitched: Stitched, rows: Rows, crew: Crew) -> WholeCheck:
+def float_steps(stitched: Stitched, rows: Rows, crew: Crew) -> Divergence:
+    """The float model's own steps, to tell whose fault it is when the quantized model's differ."""
+    cost, model = _original(stitched, crew)
+    task: DecodeTask | OutputsTask
+    if isinstance(stitched.decoder, Signature):
+        task = OutputsTask("the float model", cost, model, _few(rows))
+    else:
+        task = DecodeTask("the float model", cost, model, max(rows, key=len), [])
+    ((steps, _),) = crew.run("Decoding", [task])
+    return steps
+
+
+def _check_decoding(stitched: Stitched, cost: Cost, model: Model, rows: Rows, crew: Crew) -> Results:
     prompts, float_bytes = Prompts(stitched.source, stitched.decoder), stitched.source.size
-    cost, longest = costs.whole_model_cost(stitched.plan.output_bytes), max(rows, key=len)
-    tasks: list[DecodeTask | PromptsTask] = [
-        DecodeTask("the whole model", cost, _quantized(stitched), longest, prompts.rows)
-    ]
-    if prompts.rows and float_bytes <= LARGEST_FLOAT_SAMPLED and _fits(float_bytes, crew):
-        cost = costs.whole_model_cost(float_bytes)
-        tasks.append(PromptsTask("the float model", cost, _original(stitched), prompts.rows))
+    # Continuations only illustrate, and shard by shard each of their tokens would read the whole model.
+    prompted = prompts.rows if isinstance(model, SavedModel) else []
+    tasks: list[DecodeTask | PromptsTask] = [DecodeTask("the whole model", cost, model, max(rows, key=len), prompted)]
+    if prompted and float_bytes <= LARGEST_FLOAT_SAMPLED and _loads_whole(stitched, float_bytes, crew):
+        tasks.append(PromptsTask("the float model", *_original(stitched, crew), prompted))
     (steps, quantized), *original = crew.run("Decoding", tasks)
-    generations = prompts.generations(original[0] if original else [], quantized)
-    return WholeCheck(STEPPED if steps.tokens else "loaded and ran; no cache to step with", steps, generations)
+    return steps, prompts.generations(original[0] if original else [], quantized), {}
 
 
-def _check_outputs(stitched: Stitched, rows: Rows, crew: Crew) -> WholeCheck:
-    few, float_bytes = [np.asarray(example)[None] for example in rows[:SAMPLES]], stitched.source.size
-    cost = costs.whole_model_cost(stitched.plan.output_bytes)
-    tasks = [OutputsTask("the whole model", cost, _quantized(stitched), few)]
-    has_others = len(stitched.view.graph.outputs) > 1 + len(stitched.decoder.caches)
-    if has_others and _fits(float_bytes, crew):
-        tasks.append(OutputsTask("the float model", costs.whole_model_cost(float_bytes), _original(stitched), few))
+def _check_outputs(stitched: Stitched, cost: Cost, model: Model, rows: Rows, crew: Crew) -> Results:
+    tasks = [OutputsTask("the whole model", cost, model, _few(rows))]
+    if len(stitched.view.graph.outputs) > 1 + len(stitched.decoder.caches):
+        tasks.append(OutputsTask("the float model", *_original(stitched, crew), _few(rows)))
     (steps, actual), *original = crew.run("Loading", tasks)
     others = {}
     if original:
         _, expected = original[0]
         others = _compare_others(expected, actual, stitched.decoder.output)
-    return WholeCheck(STEPPED if steps.tokens else "loaded and ran", steps, other_outputs=others)
+    return steps, [], others
+
+
+def _few(rows: Rows) -> list[np.ndarray]:
+    return [np.asarray(example)[None] for example in rows[:SAMPLES]]
 
 
 def _compare_others(expected: Outputs, actual: Outputs, main: str) -> dict[str, Fidelity]:
@@ -79,15 +91,30 @@ def _compare_others(expected: Outputs, actual: Outputs, main: str) -> dict[str, 
     return dict(totals)
 
 
-def _quantized(stitched: Stitched) -> SavedModel:
-    return SavedModel(*stitched.whole, stitched.decoder, stitched.qdq_level)
+def _quantized(stitched: Stitched, crew: Crew) -> tuple[Cost, Model]:
+    size = stitched.plan.output_bytes
+    if _loads_whole(stitched, size, crew):
+        return costs.whole_model_cost(size), SavedModel(*stitched.whole, stitched.decoder, stitched.qdq_level)
+    chains = _chains(stitched, stitched.load)
+    cost = costs.chained_model_cost(size, stitched.plan.worker_bytes)
+    return cost, ChainedModel(stitched.data_folder, chains, stitched.decoder)
 
 
-def _original(stitched: Stitched) -> SavedModel:
-    assert stitched.plan.decoder is not None
-    return SavedModel(*stitched.source.whole, stitched.plan.decoder, stitched.qdq_level)
+def _original(stitched: Stitched, crew: Crew) -> tuple[Cost, Model]:
+    source, decoder = stitched.source, stitched.plan.decoder
+    assert decoder is not None
+    if _loads_whole(stitched, source.size, crew):
+        return costs.whole_model_cost(source.size), SavedModel(*source.whole, decoder, stitched.qdq_level)
+    cost = costs.chained_model_cost(source.size, stitched.plan.worker_bytes)
+    return cost, ChainedModel(source.folder, _chains(stitched, source.load), decoder)
 
 
-def _fits(model_bytes: int, crew: Crew) -> bool:
+def _chains(stitched: Stitched, load: Callable[[], list[ir.Model]]) -> list[Chain]:
+    shard_bytes = costs.chained_shard_bytes(stitched.plan.worker_bytes)
+    return [Chain.of(*copies, shard_bytes, stitched.qdq_level) for copies in zip(load(), load(), strict=True)]
+
+
+def _loads_whole(stitched: Stitched, model_bytes: int, crew: Crew) -> bool:
+    """A CPU has no bf16 kernels, and only shards are turned into fp32."""
     largest = max((worker.memory for worker in crew.pool.workers()), default=crew.memory)
-    return costs.whole_model_cost(model_bytes).memory <= min(crew.memory, largest)
+    return not stitched.is_bf16 and costs.whole_model_cost(model_bytes).memory <= min(crew.memory, largest)

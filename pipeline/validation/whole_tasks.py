@@ -1,4 +1,4 @@
-"""The tasks that load a model whole, as its users will."""
+"""The tasks that run a model from end to end: loaded whole as its users will or, if too large, shard by shard."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +11,7 @@ from algorithms.divergence import Divergence, compare
 from pipeline.storage.folders import Folder
 from pipeline.workers.context import Context
 from pipeline.workers.fleet import Cost
+from shards.chaining import Chain, ChainSession
 from shards.comparing import decode_divergence
 from shards.decoder import Decoder
 from shards.errors import RefusedError
@@ -30,7 +31,21 @@ class SavedModel:
     @contextmanager
     def loaded(self, context: Context) -> Iterator[WholeModel]:
         with self.folder.on_disk(self.files) as directory:
-            yield WholeModel([directory / name for name in self.graphs], self.decoder, context.cpu, self.qdq_level)
+            yield WholeModel.load([directory / name for name in self.graphs], self.decoder, context.cpu, self.qdq_level)
+
+
+@dataclass(frozen=True)
+class ChainedModel:
+    weights: Folder
+    chains: Sequence[Chain]
+    decoder: Decoder
+
+    @contextmanager
+    def loaded(self, context: Context) -> Iterator[WholeModel]:
+        yield WholeModel([ChainSession(chain, self.weights, context.cpu) for chain in self.chains], self.decoder)
+
+
+type Model = SavedModel | ChainedModel
 
 
 @dataclass(frozen=True)
@@ -39,7 +54,7 @@ class DecodeTask:
 
     label: str
     cost: Cost
-    model: SavedModel
+    model: Model
     ids: np.ndarray
     prompts: Sequence[np.ndarray]
     in_wave: bool = False
@@ -55,7 +70,7 @@ class PromptsTask:
 
     label: str
     cost: Cost
-    model: SavedModel
+    model: Model
     prompts: Sequence[np.ndarray]
     in_wave: bool = False
 
@@ -71,7 +86,7 @@ class OutputsTask:
 
     label: str
     cost: Cost
-    model: SavedModel
+    model: Model
     samples: Sequence[np.ndarray]
     in_wave: bool = False
 

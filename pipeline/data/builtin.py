@@ -1,0 +1,129 @@
+"""The rows that need no data: the built-in text or, for a model that cannot read it, seeded random tokens."""
+
+import json
+import math
+import random
+from collections import Counter, deque
+from contextlib import suppress
+from functools import cached_property
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.models.source import TOKENIZER_FILE, Source
+from pipeline.settings import DEFAULT_TOKENS, GATE_TOKENS
+from shards.decoder import SCORED, TOKENS, Decoder
+from shards.errors import InputError
+
+if TYPE_CHECKING:
+    from pipeline.data.tokens import Tokenization
+
+TEXT_FOLDER = files("pipeline.data") / "builtin_text"
+SHORTEST_EXCERPT = 96
+SHORTEST_REST = 16  # of a passage that a row has cut short; fewer tokens are dropped
+COMMONEST_SHARE = 0.5  # of one token in the text, above which the tokenizer does not know its words
+
+
+class BuiltIn:
+    """Its rows all have `length` tokens."""
+
+    def __init__(self, source: Source, decoder: Decoder, vocabulary: int | None, length: int) -> None:
+        self._source, self._decoder, self._vocabulary, self._length = source, decoder, vocabulary, length
+
+    @cached_property
+    def _held_back(self) -> list[np.ndarray]:
+        """Raises `InputError` if the tokenizer is damaged, or is another model's."""
+        return self._passages("held_back.jsonl") if TOKENIZER_FILE in self._source.companions else []
+
+    @cached_property
+    def is_text(self) -> bool:
+        """Whether the model has a tokenizer that can spell the text."""
+        with suppress(InputError):
+            return _is_varied(self._held_back)
+        return False
+
+    def calibration_rows(self, count: int | None, shuffle: int | None) -> list[np.ndarray]:
+        """By default, enough for a default calibration. There are fewer than `count` if the text runs out."""
+        count = count or math.ceil(DEFAULT_TOKENS / self._length)
+        # A damaged tokenizer is an error here, since random tokens would quietly give a worse model.
+        if not _is_varied(self._held_back):
+            return self._random_rows(count, seed=1 + (shuffle or 0))
+        passages = self._passages("calibration.jsonl")
+        if shuffle is not None:
+            random.Random(shuffle).shuffle(passages)
+        rows = self._packed(_excerpts(passages, count * (self._length + SHORTEST_REST)))
+        return [row[TOKENS].copy() for row in rows[:count]]
+
+    def gate_rows(self) -> list[np.ndarray]:
+        count = math.ceil(GATE_TOKENS / self._length)
+        return self._packed(self._held_back)[:count] if self.is_text else self._random_rows(count, seed=0)
+
+    def _random_rows(self, count: int, seed: int) -> list[np.ndarray]:
+        return list(np.random.default_rng(seed).integers(0, self._vocabulary, (count, self._length), np.int32))
+
+    @cached_property
+    def _tokenization(self) -> Tokenization:
+        from pipeline.data.tokens import Tokenization  # Arrow and the tokenizer are slow to import
+
+        return Tokenization(self._source, self._decoder, self._vocabulary, None)
+
+    def _passages(self, name: str) -> list[np.ndarray]:
+        lines = (TEXT_FOLDER / name).read_bytes().splitlines()
+        return [self._tokenized(json.loads(line)) for line in lines]
+
+    def _tokenized(self, passage: dict[str, Any]) -> np.ndarray:
+        """Of a chat, only the answers are scored. Chat models are not trained to predict the rest, and do so wildly."""
+        text = passage.get("text") or self._conversation(passage["messages"])
+        ids = self._ids(f"{text}\n\n")
+        tokens = _as_tokens(ids, is_scored="text" in passage)
+        for turn in passage.get("messages", ()):
+            before, answer, _ = text.partition(turn["content"])
+            if turn["role"] == "assistant":
+                tokens[SCORED][len(self._ids(before)) : len(self._ids(before + answer))] = True
+        return tokens
+
+    def _ids(self, text: str) -> np.ndarray:
+        ids = self._tokenization.encoded(text, "The built-in text")
+        self._tokenization.check_ids(ids, f"The built-in text, as {TOKENIZER_FILE} spells it,")
+        return ids
+
+    def _conversation(self, messages: list[dict[str, str]]) -> str:
+        """Some templates take no system message, and a base model has no template."""
+        for turns in (messages, [turn for turn in messages if turn["role"] != "system"]):
+            with suppress(InputError):
+                return self._tokenization.chat.render(turns, "The built-in text")
+        return "\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in messages)
+
+    def _packed(self, passages: list[np.ndarray]) -> list[np.ndarray]:
+        """Full rows, of several passages each. Every other row starts where a passage does, and the rest anywhere."""
+        length, waiting, rows = self._length, deque(passages), list[np.ndarray]()
+        opening = _as_tokens(self._tokenization.opening[: length - 1], is_scored=False)
+        row = opening[:0]
+        while waiting:
+            row = np.concatenate([row, waiting.popleft()])
+            if len(row) >= length:
+                rows.append(row[:length])
+                if len(row) >= length + SHORTEST_REST:
+                    waiting.insert(len(rows) % 2, np.concatenate([opening, row[length:]]))
+                row = row[:0]
+        return rows or [np.resize(row, length)]
+
+
+def _as_tokens(ids: np.ndarray, is_scored: bool) -> np.ndarray:
+    tokens = np.empty(len(ids), [(TOKENS, np.int32), (SCORED, bool)])
+    tokens[TOKENS], tokens[SCORED] = ids, is_scored
+    return tokens
+
+
+def _excerpts(passages: list[np.ndarray], tokens: int) -> list[np.ndarray]:
+    """An equal share of each passage, to make up `tokens`. The starts of many teach more than the whole of a few."""
+    lengths = np.array([len(passage) for passage in passages])
+    shares = range(SHORTEST_EXCERPT, lengths.max())
+    share = next((share for share in shares if np.minimum(lengths, share).sum() >= tokens), None)
+    return [passage[:share] for passage in passages]
+
+
+def _is_varied(passages: list[np.ndarray]) -> bool:
+    counts = Counter(token for passage in passages for token in passage[TOKENS].tolist())
+    return bool(counts) and max(counts.values()) <= COMMONEST_SHARE * counts.total()
