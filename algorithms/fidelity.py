@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 EXACT_DB = 150.0  # beyond fp32's precision
-MOST_PLACES = 2**13  # of an output whose every place has a mean of its own
+MOST_PLACES, MOST_CHANNELS = 2**13, 2**10  # that are sampled, to see how an output varies
 STEADY = 1e-9  # an output that varies by less than this share of its energy is a constant
 
 
@@ -14,27 +14,31 @@ STEADY = 1e-9  # an output that varies by less than this share of its energy is 
 class Variation:
     """How the reference and the error vary about each place's own mean. Each array's first axis is of those two.
 
-    Where outputs are large or their shapes differ, a place is a channel; where even the channels differ, there is one.
+    A large output is sampled at fixed places. Where shapes differ, a place is a channel; where even the channels
+    differ, there is one place.
     """
 
     values: int = 0
     energies: np.ndarray = field(default_factory=lambda: np.zeros(2))
-    sums: np.ndarray = field(default_factory=lambda: np.zeros((2, 1)))  # at each place, with channels last
+    sums: np.ndarray = field(default_factory=lambda: np.zeros((2, 1, 1)))  # by position and channel
 
     @classmethod
-    def of(cls, reference: np.ndarray, error: np.ndarray) -> "Variation":
-        both = np.stack([np.moveaxis(np.atleast_1d(values), class_axis(values), -1) for values in (reference, error)])
-        energies = np.array([np.vdot(values, values) for values in both])
-        return cls(reference.size, energies, both if reference.size <= MOST_PLACES else _by_channel(both))
+    def of(cls, reference: np.ndarray, output: np.ndarray) -> "Variation":
+        if not reference.size:
+            return cls()
+        expected, actual = _sampled(reference), _sampled(output)
+        if reference.dtype.kind in "biu":  # a class's number is no size, so bring all near each other, still distinct
+            expected, actual = np.cos(expected), np.cos(actual)
+        both = np.stack([expected, actual - expected])
+        return cls(expected.size, np.square(both).sum(axis=(1, 2)), both)
 
     def __add__(self, other: "Variation") -> "Variation":
         if not self.values or not other.values:
             return self if self.values else other
         own, others = self.sums, other.sums
         if own.shape != others.shape:
-            own, others = _by_channel(own), _by_channel(others)
-        if own.shape != others.shape:
-            own, others = own.sum(axis=1, keepdims=True), others.sum(axis=1, keepdims=True)
+            axes = 1 if own.shape[2] == others.shape[2] else (1, 2)
+            own, others = own.sum(axes, keepdims=True), others.sum(axes, keepdims=True)
         return Variation(self.values + other.values, self.energies + other.energies, own + others)
 
     @property
@@ -47,8 +51,11 @@ class Variation:
         return _decibels(signal, noise) if signal > STEADY * self.energies[0] else EXACT_DB
 
 
-def _by_channel(sums: np.ndarray) -> np.ndarray:
-    return sums.sum(axis=tuple(range(1, sums.ndim - 1)))
+def _sampled(output: np.ndarray) -> np.ndarray:
+    """As `[positions, channels]`, in fp64."""
+    values = np.moveaxis(np.atleast_1d(output), class_axis(output), -1)
+    values = values.reshape(-1, values.shape[-1])[:, :: -(-values.shape[-1] // MOST_CHANNELS)]
+    return values[:: -(-values.size // MOST_PLACES)].astype(np.float64)
 
 
 def _decibels(signal: float, noise: float) -> float:
@@ -126,10 +133,11 @@ def compare_outputs(name: str, reference: np.ndarray, output: np.ndarray, labels
     counts = [len(expected), agreements]
     if labels is not None:
         counts += [int(matches.sum()) for matches in (labels >= 0, expected == labels, chosen == labels)]
-    signal = reference.astype(np.float64)
+    sums: tuple[float, ...] = (0, len(expected), len(expected) - agreements)
     with np.errstate(invalid="ignore", over="ignore"):  # a broken model's NaN must reach the sum
-        variation = Variation.of(signal, output.astype(np.float64) - signal)
-        sums = float(signal.sum()), *map(float, variation.energies)
-    if reference.dtype.kind in "biu":  # choices, which are either right or wrong
-        sums = 0, len(expected), len(expected) - agreements
+        variation = Variation.of(reference, output)
+        if reference.dtype.kind not in "biu":
+            signal = reference.astype(np.float64).reshape(-1)
+            error = output.astype(np.float64).reshape(-1) - signal
+            sums = float(signal.sum()), float(signal @ signal), float(error @ error)
     return Fidelity(reference.size, *sums, *counts, variation=variation)  # type: ignore[arg-type, misc]

@@ -1,10 +1,12 @@
 """Calibration with no data, or with too little."""
 
 import json
+import shutil
 from collections import Counter
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models
 
 from pipeline import InputError, Job
 from pipeline.data.builtin import TEXT_FOLDER
@@ -97,12 +99,17 @@ def test_shuffling_draws_other_passages(speaker):
 
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + speakers.TEMPLATE
 
+IN_PARTS = "{% for turn in messages %}<u>{% for part in turn.content %}{{ part.text }}{% endfor %}{% endfor %}"
 
-@pytest.mark.parametrize(("template", "mark"), [(speakers.TEMPLATE, "<u>"), (NO_SYSTEM, "<u>"), (None, "User: ")])
+
+@pytest.mark.parametrize(
+    ("template", "mark"), [(speakers.TEMPLATE, "<u>"), (NO_SYSTEM, "<u>"), (IN_PARTS, "<u>"), (None, "User: ")]
+)
 def test_chats_go_through_the_template_if_there_is_one(tmp_path, template, mark):
     text = spelt(chosen(speakers.bigram_model(tmp_path, template), samples=1000).calibration)
     chats = [passage["messages"] for passage in passages("calibration.jsonl") if passage["kind"] == "chat"]
     assert text.count(mark) >= len(chats)
+    assert sum(chat[1]["content"][:20] in text for chat in chats) > 0.8 * len(chats)
     assert ("\nAssistant: " in text) == (template is None)
 
 
@@ -153,6 +160,15 @@ def test_a_tokenizer_that_does_not_fit_is_named_before_calibrating_on_it(tmp_pat
         (model / "tokenizer.json").write_text("{")
     with pytest.raises(InputError, match=fault):
         run(model, out)
+
+
+def test_a_tokenizer_that_cannot_spell_the_text_leaves_the_users_data_usable(speaker, tmp_path, out):
+    model = shutil.copytree(speaker, tmp_path / "m")
+    Tokenizer(models.Unigram([(letter, -1.0) for letter in "ACGT"])).save(str(model / "tokenizer.json"))
+    genes = ["".join(np.random.default_rng(seed).choice(list("ACGT"), 100)) for seed in range(8)]
+    assert run(model, out, genes, bits=8).validation.sets[-1].data == "seeded random tokens"
+    with pytest.raises(InputError, match="cannot be spelt"):
+        run(model, tmp_path / "other")
 
 
 def test_other_models_still_need_data(tmp_path, out):

@@ -31,7 +31,9 @@ def test_a_checkpoint_is_converted_once_and_keeps_its_configs_and_licence(checkp
     folder = edited(checkpoint, tmp_path / "m", lambda tensors: tensors.update({"v_head.weight": np.ones(4, "f4")}))
     for name in ("LICENSE", "Licence.md", "COPYING"):
         (folder / name).write_text("Terms")
+    (folder / "driver_licence_holders.csv").write_text("Private")
     report = run(folder, out, data, bits=8, **SHORT)
+    assert not (out / "driver_licence_holders.csv").exists()
     with torch.no_grad():
         expected = transformers.LlamaForCausalLM.from_pretrained(checkpoint)(torch.arange(3, 30)[None]).logits[0]
     assert relative_error(logits(out, range(3, 30)), expected.numpy()) < 0.03

@@ -32,7 +32,7 @@ def test_narrow_data_cannot_flatter_a_poor_model(tmp_path, out):
 
 def test_the_users_rows_can_fail_a_model_that_the_built_in_text_passes(tmp_path, out):
     scores = np.zeros((speakers.VOCABULARY,) * 2)
-    scores[:, :100] = 3
+    scores[:, speakers.training_ids()] = 3
     scores[280:] = np.random.default_rng(0).normal(0, 10, scores[280:].shape)
     rare = write_rows(tmp_path / "d.parquet", np.random.default_rng(0).integers(280, 288, (32, 128)).tolist())
     gate = failure(speakers.predicting(tmp_path / "m", scores), out, method="rtn", validation=rare, max_kl=0.03)
@@ -73,10 +73,21 @@ def test_with_no_tokenizer_noise_is_found_on_ids_that_are_text(tmp_path):
     assert run(model, tmp_path / "b", method="rtn", validation=made_up).status == "passed"
 
 
-def test_a_masked_model_is_not_taken_for_noise(tmp_path, out):
-    gate = run(speakers.predicting(tmp_path / "m", 12 * np.eye(speakers.VOCABULARY)), out, method="rtn").validation
-    assert gate.passed
-    assert gate.float_perplexity > speakers.VOCABULARY
+def test_only_a_masked_model_may_give_back_its_input(tmp_path):
+    model = speakers.predicting(tmp_path / "m", 12 * np.eye(speakers.VOCABULARY))
+    assert "no better than chance" in failure(model, tmp_path / "a", method="rtn").failure
+    tokenizer = speakers.byte_tokenizer()
+    tokenizer.add_special_tokens(["[MASK]"])
+    tokenizer.save(str(model / "tokenizer.json"))
+    assert run(model, tmp_path / "b", method="rtn").validation.float_perplexity > speakers.VOCABULARY
+
+
+def test_a_model_that_knows_only_the_users_kind_of_rows_is_not_taken_for_noise(tmp_path, out):
+    scores = np.zeros((speakers.VOCABULARY,) * 2)
+    scores[:, speakers.byte_tokenizer().encode("ACGT").ids] = 10
+    genes = ["".join(np.random.default_rng(seed).choice(list("ACGT"), 511)) for seed in range(8)]
+    own, built_in = run(speakers.predicting(tmp_path / "m", scores), out, genes, method="rtn").validation.sets
+    assert own.float_perplexity < 6 < speakers.VOCABULARY < built_in.float_perplexity
 
 
 def test_a_source_that_is_not_finite_is_blamed(tmp_path, out):
@@ -166,14 +177,22 @@ def test_a_collapsed_embedding_model_fails(tmp_path, out):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("shape", [(1, 64), (1, None, 64), (1, 8, 5, 5), (1, 3, 80, 80), (1, None), ()])
+@pytest.mark.parametrize("shape", [(1, 64), (1, None, 64), (1, 64, 256), (1, 3, 80, 80), (1, 50_000), (1, None), ()])
 def test_collapse_is_found_in_outputs_of_any_shape_and_noise_is_not_taken_for_it(shape, seed):
     random, sound, collapsed = np.random.default_rng(seed), Fidelity(), Fidelity()
-    channels = shape[1] if len(shape) == 4 else shape[-1] if shape else None
-    shared = random.normal(0, 10, (channels, 1, 1) if len(shape) == 4 else channels)
+    shared = random.normal(0, 10, [size or 1 for size in shape])
     for _ in range(8):
         varying = random.normal(size=[size or random.integers(3, 9) for size in shape])
         sound += compare_outputs("y", shared + varying, shared + 1 + varying + random.normal(0, 0.1, varying.shape))
         collapsed += compare_outputs("y", shared + varying, shared + 0 * varying)
     assert sound.variation.snr_db > 10
     assert collapsed.variation.snr_db == pytest.approx(0, abs=0.01)
+
+
+def test_labels_collapse_when_they_are_all_one_and_not_when_a_rare_one_is_missed():
+    def variation(labels, chosen):
+        pairs = zip(labels, chosen, strict=True)
+        return sum((compare_outputs("label", np.array([a]), np.array([b])) for a, b in pairs), Fidelity()).variation
+
+    assert variation([0, 1, 2] * 21 + [999], [0, 1, 2] * 21 + [1]).snr_db > 10
+    assert variation([0] * 58 + [1] * 6, [0] * 64).snr_db == pytest.approx(0, abs=0.01)

@@ -85,14 +85,22 @@ class BuiltIn:
 
     def _ids(self, text: str) -> np.ndarray:
         ids = self._tokenization.encoded(text, "The built-in text")
-        self._tokenization.check_ids(ids, f"The built-in text, as {TOKENIZER_FILE} spells it,")
+        if self._vocabulary and ids.max(initial=0) >= self._vocabulary:
+            raise InputError(
+                f"{self._source.folder.label(TOKENIZER_FILE)} gives the token id {ids.max()}, outside the model's "
+                f"vocabulary of {self._vocabulary}. Replace it with the model's own, or pass --calibration DATA."
+            )
         return ids
 
-    def _conversation(self, messages: list[dict[str, str]]) -> str:
-        """Some templates take no system message, and a base model has no template."""
-        for turns in (messages, [turn for turn in messages if turn["role"] != "system"]):
+    def _conversation(self, messages: list[dict[str, Any]]) -> str:
+        """Some templates take no system message, some only content in parts, and a base model has no template."""
+        dialogue = [turn for turn in messages if turn["role"] != "system"]
+        in_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in dialogue]
+        for turns in (messages, dialogue, in_parts):
             with suppress(InputError):
-                return self._tokenization.chat.render(turns, "The built-in text")
+                text = self._tokenization.chat.render(turns, "The built-in text")
+                if messages[-1]["content"] in text:
+                    return text
         return "\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in messages)
 
     def _packed(self, passages: list[np.ndarray]) -> list[np.ndarray]:

@@ -88,11 +88,16 @@ class Tokenization:
         return row
 
     def encoded(self, text: str, where: str) -> np.ndarray:
+        tokenizer = self.tokenizer
         try:
-            encoding = self.tokenizer.encode(text)
+            encoding = tokenizer.encode(text)
         except TypeError, UnicodeError:
             raise InputError(
                 f"{where} has half of a surrogate pair, which is not text. Correct or remove it."
+            ) from None
+        except Exception as error:  # the library has no class of its own
+            raise InputError(
+                f"{where} cannot be spelt by the model's tokenizer ({error}). Pass data that can."
             ) from None
         ids = encoding.ids
         # The text may already open with the start token that the tokenizer adds.

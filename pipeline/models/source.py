@@ -26,7 +26,7 @@ COMPANIONS = (
     "added_tokens.json", "chat_template.j*", "config.json", GENAI_CONFIG, "generation_config.json", "merges.txt",
     "*processor_config.json", "special_tokens_map.json", "spiece.model", "*.tiktoken", TOKENIZER_FILE,
     "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt",
-    "*licen[cs]e*", "copying*", "notice*", "*use_policy*",
+    "licen[cs]e*", "*[-_]license", "*[-_]license.md", "*[-_]license.txt", "copying*", "notice*", "use_policy*",
 )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Validate the stitched files against the float model, on tokens that nothing was tuned on."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -9,6 +10,7 @@ import onnxruntime
 from algorithms.divergence import Divergence
 from algorithms.fidelity import Fidelity
 from pipeline.data.samples import GateSet, Samples, count_tokens
+from pipeline.models.source import TOKENIZER_FILE
 from pipeline.output.report import Outputs, Predictions, Validation, finite
 from pipeline.output.stitched import Stitched
 from pipeline.settings import Job
@@ -23,6 +25,8 @@ from pipeline.workers import machine
 from pipeline.workers.stage import Crew
 from shards.signature import Signature
 
+MASK_TOKEN = re.compile(rb'"(\[MASK\]|<mask>)"')
+
 
 def validate(
     job: Job, samples: Samples, stitched: Stitched, stored: Checkpoints, solved: Mapping[range, Solution], crew: Crew
@@ -36,7 +40,7 @@ def validate(
         figures = _output_figures(job, stitched, samples.gate_sets[0], total, whole)
     else:
         sets = _by_set(job, samples.gate_sets, results)
-        too_poor = verdict.on_source(sets, bool(stitched.decoder.caches)) or verdict.on_predictions(job, samples, sets)
+        too_poor = verdict.on_source(sets, _may_be_masked(stitched)) or verdict.on_predictions(job, samples, sets)
         figures = dict(_predictions(verdict.deciding(sets))) | {"sets": list(map(_predictions, sets))}
     failure = verdict.on_shards(checks) or too_poor
     if failure is None and verdict.steps_differ(whole.steps):
@@ -52,6 +56,12 @@ def not_reached(
     if isinstance(total, Fidelity):
         return _validation(failure, whole, **_output_figures(job, stitched, tried, total, whole))
     return _validation(failure, whole, **dict(_predictions(Judged(tried, total, job.target_kl or job.max_kl))))
+
+
+def _may_be_masked(stitched: Stitched) -> bool:
+    """Whether it could be a masked language model: it has no cache, and any tokenizer has a token to mask with."""
+    tokenizer = stitched.source.companions.get(TOKENIZER_FILE)
+    return not stitched.decoder.caches and (tokenizer is None or MASK_TOKEN.search(tokenizer) is not None)
 
 
 def _by_set(job: Job, gate_sets: Sequence[GateSet], results: Sequence[Divergence]) -> list[Judged]:

@@ -39,8 +39,8 @@ def for_error(job: Job, is_language_model: bool) -> list[str]:
 
 def for_overflow(job: Job) -> str:
     if job.dtype == "fp16":
-        return "The float model's are, so fp16 has overflowed. Calibrate on data like this, or leave out --dtype fp16"
-    return "The float model's are, so a value has overflowed. Start from an fp32 export, or try more bits"
+        return "The float model stays finite, so fp16 overflowed. Calibrate on such data, or leave out --dtype fp16"
+    return "The float model stays finite, so a value has overflowed. Start from an fp32 export, or try more bits"
 
 
 def for_steps(job: Job) -> str:

@@ -43,7 +43,8 @@ def kl_limit(job: Job, gate_set: GateSet, is_alone: bool) -> float:
 def deciding(sets: Sequence[Judged]) -> Judged:
     """The set that is furthest over its limit or, if none is, the first."""
     over = [judged for judged in sets if judged.is_over]
-    return min(over, key=lambda judged: judged.max_kl / judged.total.mean_kl, default=sets[0])
+    not_finite = [judged for judged in over if math.isnan(judged.total.mean_kl)]
+    return min(not_finite or over, key=lambda judged: judged.max_kl / judged.total.mean_kl, default=sets[0])
 
 
 def on_shards(checks: Sequence[ShardCheck]) -> str | None:
@@ -55,13 +56,14 @@ def on_shards(checks: Sequence[ShardCheck]) -> str | None:
     return f"shard {damaged.shard} is damaged: {found}. Run `shardquant clean`, and then the job again"
 
 
-def on_source(sets: Sequence[Judged], has_cache: bool) -> str | None:
+def on_source(sets: Sequence[Judged], may_be_masked: bool) -> str | None:
     """Noise is quantized as faithfully as anything else, so no KL can show it."""
     for judged in sets:
         if math.isnan(judged.total.reference_perplexity):
             return f"the float model's own predictions on {judged.gate_set.data} are not finite. {remedies.SOURCE}"
     texts = [judged.total for judged in sets if reads_like_text(judged.gate_set)]
-    if not texts or any(_beats_chance(total, has_cache) for total in texts):
+    # Rows that are not like text, such as DNA, cannot convict a model, but they can clear it.
+    if not texts or any(_beats_chance(judged.total, may_be_masked) for judged in sets):
         return None
     best = min(total.reference_perplexity for total in texts)
     return (
@@ -71,9 +73,9 @@ def on_source(sets: Sequence[Judged], has_cache: bool) -> str | None:
     )
 
 
-def _beats_chance(total: Divergence, has_cache: bool) -> bool:
-    """A masked model, such as BERT, has no cache, and predicts the token that it was given instead of the next."""
-    is_masked = not has_cache and total.reference_echoes > ECHO_SHARE * total.tokens
+def _beats_chance(total: Divergence, may_be_masked: bool) -> bool:
+    """A masked model, such as BERT, predicts the token that it was given instead of the next."""
+    is_masked = may_be_masked and total.reference_echoes > ECHO_SHARE * total.tokens
     return is_masked or total.reference_perplexity < CHANCE_SHARE * total.vocabulary
 
 
@@ -84,6 +86,8 @@ def on_predictions(job: Job, samples: Samples, sets: Sequence[Judged]) -> str | 
     if not math.isfinite(worst.total.mean_kl):
         return f"the predictions on {worst.gate_set.data} are not finite. {remedies.for_overflow(job)}"
     failure = f"the mean KL on {worst.gate_set.data} is {worst.total.mean_kl:.4g}, over the limit of {worst.max_kl:g}"
+    if worst.max_kl != job.max_kl:
+        failure += f" (for random tokens, {RANDOM_KL_FACTOR:g} times --max-kl or its default)"
     own, options = sets[0], remedies.for_error(job, is_language_model=True)
     if not own.is_over:
         failure += f", though it is {own.total.mean_kl:.4g} on {own.gate_set.data}"
