@@ -7,7 +7,7 @@ import numpy as np
 from algorithms.divergence import Divergence, compare
 from algorithms.fidelity import Fidelity, class_axis, compare_outputs, top1
 from algorithms.tiles import tiles
-from shards.decoder import SCORED, token_ids
+from shards.decoder import SCORED, is_marked, token_ids
 from shards.errors import InputError
 from shards.runtime import Runner
 from shards.signature import LABEL
@@ -36,7 +36,7 @@ def compare_heads(
         for runner, values in zip(runners, carried, strict=True):
             feeds = {name: value[:, part] for name, value in values.items()} if divisible else values
             logits.append(by_token(runner.run(ids[part], feeds, [output])[0][output], len(ids[part])))
-        if SCORED in (ids.dtype.names or ()) and not (scored := ids[SCORED][1:][part]).all():
+        if is_marked(ids) and not (scored := ids[SCORED][1:][part]).all():
             logits, following = [each[: len(scored)][scored] for each in logits], following[scored]
         total += compare(logits[0], logits[1], following, threads)
     return total.as_one_row()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shards.errors import RUN_REMEDY
 
@@ -16,6 +17,20 @@ SCORED = "is scored"  # the field of a row that says which of its tokens the gat
 def token_ids(row: np.ndarray) -> np.ndarray:
     """A row is token ids or, where the data has columns for other inputs, a record for each token."""
     return row[TOKENS] if row.dtype.names else row
+
+
+def marked(ids: ArrayLike, is_scored: bool) -> np.ndarray:
+    row = np.empty(np.shape(ids), [(TOKENS, np.int32), (SCORED, bool)])
+    row[TOKENS], row[SCORED] = ids, is_scored
+    return row
+
+
+def is_marked(row: np.ndarray) -> bool:
+    return SCORED in (row.dtype.names or ())
+
+
+def unmarked(row: np.ndarray) -> np.ndarray:
+    return row[TOKENS].copy() if is_marked(row) else row
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pipeline.data.samples import choose_samples
 from pipeline.models.finding import find_graphs
 from pipeline.models.source import open_source
 from pipeline.planning.plan import Planner
-from shards.decoder import SCORED, token_ids
+from shards.decoder import SCORED, is_marked, token_ids
 from tests import speakers
 from tests.helpers import ROOT, cli, report_of, run, write_rows
 from tests.other_graphs import picture_classifier
@@ -119,6 +119,20 @@ def test_the_gate_scores_only_the_answers_of_a_chat(speaker):
     scored, unscored = spelt([row[row[SCORED]]]), spelt([row[~row[SCORED]]])
     for turn in chat:
         assert turn["content"] in (scored if turn["role"] == "assistant" else unscored)
+
+
+@pytest.mark.parametrize("role", ["assistant", "user"])
+def test_the_users_chats_are_scored_on_their_answers_if_they_have_any(speaker, tmp_path, out, role):
+    texts = [text[:100] for text in speakers.sample_texts()]
+    chats = [[{"role": "user", "content": f"{text}?"}, {"role": role, "content": text}] for text in texts]
+    data = write_rows(tmp_path / "chats.parquet", chats, "messages")
+    samples = chosen(speaker, data)
+    row = samples.gate_sets[0].rows[0]
+    if role == "assistant":
+        assert spelt([row[row[SCORED]]]) == texts[-1].strip()
+    assert is_marked(row) == (role == "assistant")
+    assert not any(map(is_marked, samples.calibration))
+    assert run(speaker, out, data, method="rtn").validation.sets[0].kl > 0
 
 
 def test_short_data_is_topped_up_unless_samples_are_counted(speaker):

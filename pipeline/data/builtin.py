@@ -13,13 +13,14 @@ import numpy as np
 
 from pipeline.models.source import TOKENIZER_FILE, Source
 from pipeline.settings import DEFAULT_TOKENS, GATE_TOKENS
-from shards.decoder import SCORED, TOKENS, Decoder
+from shards.decoder import TOKENS, Decoder, marked, unmarked
 from shards.errors import InputError
 
 if TYPE_CHECKING:
     from pipeline.data.tokens import Tokenization
 
 TEXT_FOLDER = files("pipeline.data") / "builtin_text"
+LABEL = "The built-in text"
 SHORTEST_EXCERPT = 96
 SHORTEST_REST = 16  # of a passage that a row has cut short; fewer tokens are dropped
 COMMONEST_SHARE = 0.5  # of one token in the text, above which the tokenizer does not know its words
@@ -53,7 +54,7 @@ class BuiltIn:
         if shuffle is not None:
             random.Random(shuffle).shuffle(passages)
         rows = self._packed(_excerpts(passages, count * (self._length + SHORTEST_REST)))
-        return [row[TOKENS].copy() for row in rows[:count]]
+        return list(map(unmarked, rows[:count]))
 
     def gate_rows(self) -> list[np.ndarray]:
         count = math.ceil(GATE_TOKENS / self._length)
@@ -73,24 +74,17 @@ class BuiltIn:
         return [self._tokenized(json.loads(line)) for line in lines]
 
     def _tokenized(self, passage: dict[str, Any]) -> np.ndarray:
-        """Of a chat, only the answers are scored. Chat models are not trained to predict the rest, and do so wildly."""
-        text = passage.get("text") or self._conversation(passage["messages"])
-        ids = self._ids(f"{text}\n\n")
-        tokens = _as_tokens(ids, is_scored="text" in passage)
-        for turn in passage.get("messages", ()):
-            before, answer, _ = text.partition(turn["content"])
-            if turn["role"] == "assistant":
-                tokens[SCORED][len(self._ids(before)) : len(self._ids(before + answer))] = True
-        return tokens
-
-    def _ids(self, text: str) -> np.ndarray:
-        ids = self._tokenization.encoded(text, "The built-in text")
+        if messages := passage.get("messages"):
+            row = self._tokenization.answers_marked(f"{self._conversation(messages)}\n\n", messages, LABEL)
+        else:
+            row = marked(self._tokenization.encoded(f"{passage['text']}\n\n", LABEL), is_scored=True)
+        ids = row[TOKENS]
         if self._vocabulary and ids.max(initial=0) >= self._vocabulary:
             raise InputError(
                 f"{self._source.folder.label(TOKENIZER_FILE)} gives the token id {ids.max()}, outside the model's "
                 f"vocabulary of {self._vocabulary}. Replace it with the model's own, or pass --calibration DATA."
             )
-        return ids
+        return row
 
     def _conversation(self, messages: list[dict[str, Any]]) -> str:
         """Some templates take no system message, some only content in parts, and a base model has no template."""
@@ -98,7 +92,7 @@ class BuiltIn:
         in_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in dialogue]
         for turns in (messages, dialogue, in_parts):
             with suppress(InputError):
-                text = self._tokenization.chat.render(turns, "The built-in text")
+                text = self._tokenization.chat.render(turns, LABEL)
                 if messages[-1]["content"] in text:
                     return text
         return "\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in messages)
@@ -106,7 +100,7 @@ class BuiltIn:
     def _packed(self, passages: list[np.ndarray]) -> list[np.ndarray]:
         """Full rows, of several passages each. Every other row starts where a passage does, and the rest anywhere."""
         length, waiting, rows = self._length, deque(passages), list[np.ndarray]()
-        opening = _as_tokens(self._tokenization.opening[: length - 1], is_scored=False)
+        opening = marked(self._tokenization.opening[: length - 1], is_scored=False)
         row = opening[:0]
         while waiting:
             row = np.concatenate([row, waiting.popleft()])
@@ -116,12 +110,6 @@ class BuiltIn:
                     waiting.insert(len(rows) % 2, np.concatenate([opening, row[length:]]))
                 row = row[:0]
         return rows or [np.resize(row, length)]
-
-
-def _as_tokens(ids: np.ndarray, is_scored: bool) -> np.ndarray:
-    tokens = np.empty(len(ids), [(TOKENS, np.int32), (SCORED, bool)])
-    tokens[TOKENS], tokens[SCORED] = ids, is_scored
-    return tokens
 
 
 def _excerpts(passages: list[np.ndarray], tokens: int) -> list[np.ndarray]:

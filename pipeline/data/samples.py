@@ -18,7 +18,7 @@ from pipeline.models.source import Source
 from pipeline.output.report import CalibrationData, GateData
 from pipeline.settings import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, DEFAULT_TOKENS, GATE_SAMPLES, GATE_TOKENS, Data, Job
 from pipeline.storage.folders import redacted
-from shards.decoder import Decoder, token_ids
+from shards.decoder import SCORED, Decoder, is_marked, token_ids, unmarked
 from shards.errors import InputError
 from shards.signature import Signature
 
@@ -26,6 +26,7 @@ Rows = list[Any]  # of token ids, or each an `Example`
 GATE_SHARE = 4  # the gate takes one token in so many of data that is short
 # Data is repetitive if it has under this share of the distinct pairs of tokens that as much built-in text has.
 LEAST_VARIETY = 1 / 3
+FEWEST_SCORED = 64  # tokens of answers; chats with fewer are scored whole
 FEWEST_WORDS = 500  # distinct tokens in the gate's rows, for them to count as text
 # Tuning takes one row in so many, up to so many tokens.
 TUNING, TUNING_FOR_TARGET = (16, TUNING_TOKENS), (4, GATE_TOKENS)
@@ -166,7 +167,8 @@ def _choose_rows(
     length, tokenization = row_length(job, decoder), Tokenization(source, decoder, vocabulary, job.column)
 
     def rows_of(data: Data) -> Iterator[np.ndarray]:
-        rows = cut_into_rows(tokenization.documents(data), length, decoder.fixed_length or SHORTEST_ROW, _label(data))
+        documents = tokenization.documents(data, marks_answers=job.validate)
+        rows = cut_into_rows(documents, length, decoder.fixed_length or SHORTEST_ROW, _label(data))
         most_needed = (job.samples or DEFAULT_TOKENS // SHORTEST_ROW) + GATE_TOKENS
         return rows if job.shuffle is None else _shuffled(rows, job.shuffle, most_needed)
 
@@ -177,13 +179,16 @@ def _choose_rows(
     if not job.validate:
         return calibration, []
 
-    seen = {row.tobytes() for row in calibration}
+    seen = {unmarked(row).tobytes() for row in calibration}
     rows = rows_of(job.validation) if job.validation else rows
-    gate = take_tokens((row for row in rows if row.tobytes() not in seen), GATE_TOKENS)
+    gate = take_tokens((row for row in rows if unmarked(row).tobytes() not in seen), GATE_TOKENS)
     if job.validation or (job.samples and calibration):
         _require_enough_for_gate(job, gate, calibration)
-        return calibration, gate
-    return _shared_with_gate(calibration, gate)
+    else:
+        calibration, gate = _shared_with_gate(calibration, gate)
+    if sum(row[SCORED][1:].sum() if is_marked(row) else len(row) for row in gate) < FEWEST_SCORED:
+        gate = list(map(unmarked, gate))
+    return list(map(unmarked, calibration)), gate
 
 
 def _shared_with_gate(calibration: Rows, gate: Rows) -> tuple[Rows, Rows]:

@@ -1,19 +1,19 @@
 """Turn records into unpadded rows of token ids."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from pipeline.data.chat import ChatTemplate
 from pipeline.data.datafiles import read_records
 from pipeline.data.records import CONTENT, MASK, ROW_LIMIT, Columns, Record
 from pipeline.models.source import TOKENIZER_FILE, Source
 from pipeline.settings import Data
-from shards.decoder import TOKENS, Decoder
+from shards.decoder import SCORED, TOKENS, Decoder, marked
 from shards.errors import InputError
 
 
@@ -28,8 +28,14 @@ class Tokenization:
         )
         self._required = decoder.named("given")
 
-    def documents(self, data: Data) -> Iterator[np.ndarray]:
+    def documents(self, data: Data, marks_answers: bool = False) -> Iterator[np.ndarray]:
+        """With `marks_answers`, a conversation says which of its tokens the gate is to score."""
         for where, record in read_records(data, self._columns):
+            if marks_answers and not self._required and _is_conversation(messages := record[CONTENT]):
+                row = self.answers_marked(self.chat.render(messages, where), messages, where)
+                self.check_ids(row[TOKENS], where)
+                yield row
+                continue
             ids = self._ids(record, where)
             kept = self._real_tokens(ids, record, where)
             row = self._with_inputs(ids.astype(np.int32), record, where)[kept]
@@ -54,7 +60,7 @@ class Tokenization:
             raise InputError(f"{where} is over {ROW_LIMIT:,} long. Split it into shorter rows.")
         if isinstance(content, str):
             return self.encoded(content, where)
-        if isinstance(content[0], dict):
+        if _is_conversation(content):
             return self.encoded(self.chat.render(content, where), where)
         return _whole_numbers(content, where)
 
@@ -88,6 +94,23 @@ class Tokenization:
         return row
 
     def encoded(self, text: str, where: str) -> np.ndarray:
+        encoding, first = self._encoding(text, where)
+        return np.array(encoding.ids[first:], np.int64)
+
+    def answers_marked(self, text: str, messages: Sequence[Mapping[str, Any]], where: str) -> np.ndarray:
+        """Of a conversation's `text`, only the answers are scored: chat models predict the rest wildly."""
+        encoding, first = self._encoding(text, where)
+        row, ends = marked(encoding.ids[first:], False), np.array([end for _, end in encoding.offsets[first:]])
+        searched = 0
+        for turn in messages:
+            content = turn["content"].strip() if isinstance(turn["content"], str) else ""
+            if (start := text.find(content, searched)) >= 0:
+                searched = start + len(content)
+                row[SCORED] |= (turn["role"] == "assistant") & (ends > start) & (ends <= searched)
+        return row
+
+    def _encoding(self, text: str, where: str) -> tuple[Encoding, int]:
+        """With the index of the first token to keep."""
         tokenizer = self.tokenizer
         try:
             encoding = tokenizer.encode(text)
@@ -102,7 +125,7 @@ class Tokenization:
         ids = encoding.ids
         # The text may already open with the start token that the tokenizer adds.
         doubled = len(ids) > 1 and encoding.special_tokens_mask[0] and ids[0] == ids[1]
-        return np.array(ids[1:] if doubled else ids, np.int64)
+        return encoding, 1 if doubled else 0
 
     @cached_property
     def opening(self) -> np.ndarray:
@@ -146,6 +169,10 @@ class Tokenization:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer
+
+
+def _is_conversation(content: Any) -> bool:
+    return isinstance(content, list) and 0 < len(content) <= ROW_LIMIT and isinstance(content[0], dict)
 
 
 def _whole_numbers(values: Any, where: str) -> np.ndarray:
