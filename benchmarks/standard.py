@@ -76,7 +76,7 @@ def flags_of(work: Work, calibration: Path) -> list[object]:
     data = {NO_DATA: None, EXAMPLE_DATA: Path(__file__).parent.parent / EXAMPLE_DATA}.get(work.data, calibration)
     flags: list[object] = ["--calibration", data] if data else []
     flags += ["--samples", work.samples] if work.samples else []
-    flags += ["--executor", "process"] if work.float_sums else []
+    flags += ["--executor", "process"] if work.sums else []
     return [*flags, *LIKE_FOR_LIKE_GRID, *work.flags.split()]
 
 
@@ -86,7 +86,7 @@ def run(table: str, work: Work, options: argparse.Namespace) -> Row:
     if work.model == WIDE and not model.exists():
         write_wide_layer(model, calibration)
     ours = [model, output, *flags_of(work, calibration)]
-    program = [sys.executable, "-m", "benchmarks.float_sums"] if work.float_sums else SHARDQUANT
+    program = [sys.executable, "-m", "benchmarks.sums", work.sums] if work.sums else SHARDQUANT
     theirs = {
         "llm_compressor": ["quantize", SMALL_CHECKPOINT, calibration, output],
         "modelopt_awq": [model, calibration, output],

@@ -20,7 +20,7 @@ class Work:
     peer: str | None = None
     data: str = ""  # the calibration file's name, if it is not the model's own
     samples: int | None = 16
-    float_sums: bool = False
+    sums: str = ""  # int8 or fp32, if it is not left to the processor
 
 
 def _methods(model: str) -> list[Work]:
@@ -66,16 +66,18 @@ TABLES = {
         Work("a 70B layer: gptq", WIDE, data=WIDE),
     ],
     "built-in": [
-        Work("Small, no data", data=NO_DATA),
-        Work("Medium, no data", "medium", data=NO_DATA),
-        Work("Large, no data", "large", data=NO_DATA),
+        Work("Small, no data", data=NO_DATA, sums="int8"),
+        Work("Medium, no data", "medium", data=NO_DATA, sums="int8"),
         Work("Granite, rtn", "granite", "--method rtn", data=NO_DATA),
-        Work("Granite, no data", "granite", data=NO_DATA),
-        Work("Granite, the example file, topped up", "granite", DEFAULTS, data=EXAMPLE_DATA, samples=None),
-        Work("Granite, the example file alone", "granite", data=EXAMPLE_DATA),
-        Work("Granite, WikiText", "granite"),
+        Work("Granite, no data", "granite", data=NO_DATA, sums="int8"),
+        Work("Granite, the example file, topped up", "granite", DEFAULTS, data=EXAMPLE_DATA, samples=None, sums="int8"),
+        Work("Granite, the example file alone", "granite", data=EXAMPLE_DATA, sums="int8"),
     ],
-    "float-sums": [Work(model.title(), model, float_sums=True) for model in ("small", "large", "granite")],
+    "sums": [
+        Work(f"{model.title()}, {sums}", model, sums=sums)
+        for model in ("small", "large", "granite")
+        for sums in ("int8", "fp32")
+    ],
     "defaults": [Work("Small", flags=DEFAULT_JOB)],
     "variants": [
         Work("gptq, 8-bit head, accuracy level 4", flags=DEFAULTS),
@@ -95,6 +97,6 @@ TABLES = {
         for rows, length in [(4, 512), (8, 512), (32, 512), (64, 512), (128, 512), (128, 128)]
     ],
 }
-UNTIMED = ("gpt2", "samples", "built-in", "float-sums")  # they show quality alone
+UNTIMED = ("gpt2", "samples", "built-in", "sums")  # they show quality alone
 UNJUDGED = ("unseen",)  # some have random weights
 PLANNED = ("large", "unseen", "defaults")  # they show what `plan` expected too
