@@ -4,10 +4,13 @@
 must therefore touch column j of its outputs only from turn j of such a loop.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
 import numba
 import numpy as np
 
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"nnan", "ninf", "nsz", "contract"})
 columns = range
 nearest = np.rint
 
@@ -16,6 +19,13 @@ HALF = np.float32(0.5)
 ONE = np.float32(1)
 NEGLIGIBLE = np.float32(1e-30)
 SEARCH_SCRATCH_ROWS = 8
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    compiled = numba.njit(function, nogil=True, error_model="numpy", fastmath={"nnan", "ninf", "nsz", "contract"})
+    with suppress(RuntimeError):  # with a read-only install and no home, each process compiles its own
+        compiled.enable_caching()
+    return compiled
 
 
 @kernel

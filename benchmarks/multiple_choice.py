@@ -10,7 +10,7 @@ import numpy as np
 from algorithms.device import Device
 from benchmarks.standard import PEERS, SMALL_CHECKPOINT
 from pipeline.data.tokens import Tokenization
-from pipeline.models.finding import find_graphs
+from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
 from pipeline.planning.plan import decoder_of
 from pipeline.scoring.exam import set_exam
@@ -40,7 +40,7 @@ def main() -> None:
     rows = harness["questions"]
     theirs = np.array([row["scores"] for row in rows])
 
-    source = open_source(*find_graphs(options.model))
+    source = open_source(*find_model(options.model)[:2])
     decoder = decoder_of(views.flat_view(source.load()), source)
     tokenization = Tokenization(source, decoder, None, None)
     exam = set_exam(options.questions, options.shots, None, tokenization, decoder)

@@ -12,12 +12,12 @@ from benchmarks.measure import GIB, measure
 READ = """
 import sys, time
 from pipeline import Job
-from pipeline.models.finding import find_graphs
+from pipeline.models.finding import find_model
 from pipeline.planning.plan import Planner
 from pipeline.data.samples import choose_samples
 from pipeline.models.source import open_source
 job = Job(sys.argv[1], "unused", sys.argv[2], samples=16)
-source = open_source(*find_graphs(job.model))
+source = open_source(*find_model(job.model)[:2])
 planner, started = Planner(job, source), time.perf_counter()
 choose_samples(job, source, planner.decoder, planner.vocabulary, True)
 print(f"{time.perf_counter() - started:.2f}")

@@ -48,15 +48,12 @@ def quantize(job: Job, quiet: bool = False) -> Report:
     """
     # Imported late, here and below, to keep `--help` quick.
     from pipeline import job as stages
-    from pipeline.output import origin
-    from pipeline.storage import folders
 
     if job.publish is not None:
         from pipeline.sharing import publishing
 
         finish = publishing.prepare(job, quiet)
     report = stages.run(job, quiet)
-    origin.record_origin(job.model, folders.open_folder(job.output))
     if job.publish is not None:
         finish()
     return report

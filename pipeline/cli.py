@@ -12,6 +12,7 @@ from typing import NoReturn
 import click
 
 import pipeline.commands
+from pipeline.redaction import redacted
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -55,7 +56,5 @@ def main() -> None:
 
 def _fail(status: int, cause: str, details: str = "") -> NoReturn:
     """Under `ray job submit` every failure exits 1, so the last line carries our own status."""
-    from pipeline.storage.folders import redacted
-
     click.echo(redacted(f"{details}shardquant: exit status {status}: {' '.join(cause.split())}"), err=True)
     sys.exit(status)

@@ -1,12 +1,15 @@
 """Plans and results as text."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from deploy.text import calibration_summary
 from pipeline.output.report import Report, Validation
 from pipeline.units import duration, size
+
+NAMES_SHOWN = 12
+MUCH_IN_FLOAT = 0.1  # of the source's size
 
 
 def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
@@ -21,6 +24,8 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     for reason, weights in by_reason.items():
         yield f"\nLeft in float, because {printable(reason)}:"
         yield from (f"  {size(weight['bytes']):>10}  {printable(weight['name'])}" for weight in weights)
+    if notes := [*left_behind_lines(plan["left_behind"]), *map(_missing_line, plan["missing_data_files"])]:
+        yield "\n" + "\n".join(notes)
     where = "in one process" if plan["executor"] == "process" else "on Ray"
     yield f"\nOutput size  {size(plan['output_bytes'])}, from {size(plan['source_bytes'])}"
     yield f"Peak memory  about {size(plan['peak_memory_bytes'])} in a process"
@@ -28,6 +33,17 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
         yield f"             about {size(plan['whole_model_check_bytes'])} to load the whole output, if there is room"
     yield f"Work store   about {size(plan['work_store_bytes'])} at its fullest"
     yield f"Time         about {duration(plan['seconds'])} with {plan['workers']} workers {where}"
+
+
+def _missing_line(name: str) -> str:
+    return f"The data file {printable(name)} is missing, and `quantize` needs it"
+
+
+def left_behind_lines(reasons: Mapping[str, str]) -> Iterator[str]:
+    for reason in dict.fromkeys(reasons.values()):
+        names = [printable(name) for name in reasons if reasons[name] == reason]
+        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+        yield f"Not copied, as {reason}: {', '.join(names[:NAMES_SHOWN])}{more}"
 
 
 def summary_lines(report: Report, where: str) -> Iterator[str]:
@@ -47,10 +63,21 @@ def summary_lines(report: Report, where: str) -> Iterator[str]:
     yield from _quality_lines(report.validation)
     if rounded := sum(len(shard.rounded) for shard in report.shards):
         yield f"Note     {rounded} weights were better rounded than solved; report.json names them, and says why"
+    yield from _float_lines(report)
     if report.fp16_overflows:
         yield f"Warning  {len(report.fp16_overflows)} values pass fp16's range, as in the source; see report.json"
     yield f"Time     {duration(report.seconds)}"
     yield f"Files    {where}"
+
+
+def _float_lines(report: Report) -> Iterator[str]:
+    by_reason = Counter[str]()
+    for weight in report.float_weights:
+        by_reason[weight.reason] += weight.bytes
+    if (share := by_reason.total() / report.source_bytes) >= MUCH_IN_FLOAT:
+        ((reason, largest),) = by_reason.most_common(1)
+        yield f"Note     {share:.0%} of the source stayed in float; report.json names each weight, and says why"
+        yield f"         {size(largest)} of it because {printable(reason)}"
 
 
 def _quality_lines(gate: Validation | None) -> Iterator[str]:

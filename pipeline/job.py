@@ -4,35 +4,32 @@ import random
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 
 from deploy.text import calibration_summary
-from pipeline import units
+from pipeline import preflight, units
 from pipeline.building import Builder
 from pipeline.choices import tuning
-from pipeline.data.samples import Samples, choose_samples, count_tokens
+from pipeline.data.embedding import embedded
+from pipeline.display import left_behind_lines
 from pipeline.errors import GateError, JobError
-from pipeline.models.adapting import adapted
 from pipeline.models.export import open_checkpoint
-from pipeline.models.finding import find_graphs
-from pipeline.models.source import Source, open_source
+from pipeline.models.finding import find_model
+from pipeline.models.source import open_source
 from pipeline.output import reporting
-from pipeline.output.delivery import Output, described
-from pipeline.output.naming import Naming
+from pipeline.output.delivery import Output
 from pipeline.output.report import Report
-from pipeline.planning import estimate
-from pipeline.planning.costs import PROCESS_BYTES, Workload
+from pipeline.planning import estimate, work_store
+from pipeline.planning.costs import PROCESS_BYTES
 from pipeline.planning.plan import Plan, Planner
 from pipeline.progress import Progress
 from pipeline.schedules.shard_task import ShardTask
 from pipeline.settings import Job
 from pipeline.storage.checkpoints import Checkpoints
-from pipeline.storage.folders import open_folder
 from pipeline.storage.store import WorkStore
 from pipeline.workers.scheduler import OutOfMemoryError
 from pipeline.workers.stage import Crew, OvertakenError, Timeline
-from pipeline.workers.venue import check_lasting, open_venue
-from shards.errors import DamagedError, InputError, RefusedError
+from pipeline.workers.venue import check_venue, open_venue
+from shards.errors import DamagedError, InputError, NotFiniteError, RefusedError
 
 FRUITLESS_RESTARTS_ALLOWED = 5
 PRESENCE_FILE = "present"
@@ -40,58 +37,55 @@ PRESENCE_FILE = "present"
 
 def run(job: Job, quiet: bool) -> Report:
     started, progress = time.monotonic(), Progress(quiet)
-    if job.output.lower().endswith(".onnx"):
-        raise InputError("OUTPUT is a folder, which gets model.onnx and its companions. Leave out the .onnx.")
-    store, output = WorkStore.of(job.output, job.work), Output(open_folder(job.output))
-    for folder in (output.folder, store.home):
-        check_lasting(folder)
-        folder.check_writable()
-    folder, names = find_graphs(job.model)
-    source = open_source(folder, names) if names else open_checkpoint(folder, store, progress)
-    source = adapted(source, job)
-    planner = Planner(job, source)
-    samples = Samples()
-    if planner.decoder:
-        samples = choose_samples(job, source, planner.decoder, planner.vocabulary, planner.reads_rows)
-    if job.calibrated or job.mixed:
-        samples = samples.with_tuning(job)
-    return _Run(job, source, planner, samples, store, output, progress, started).to_the_end()
+    check_venue(job)
+    places = preflight.open_places(job)
+    preflight.check_data(job, places)
+    found = find_model(job.model)
+    preflight.check_apart(found, places.output)
+    if found.graphs:
+        source = open_source(found.folder, found.graphs)
+    else:
+        preflight.check_before_converting(job, found.folder, places.output)
+        source = open_checkpoint(found.folder, places.store, progress)
+    inputs = preflight.read_inputs(job, found, source, places)
+    return _Run(job, inputs, places.store, places.output, progress, started).to_the_end()
 
 
 @dataclass
 class _Run:
     job: Job
-    source: Source
-    planner: Planner
-    samples: Samples
+    inputs: preflight.Inputs
     store: WorkStore
     output: Output
     progress: Progress
     started: float
 
     def __post_init__(self) -> None:
-        self.naming = Naming(self.job, self.source, self.planner.is_half)
-        self.stored = Checkpoints(self.store, self.job, self.source, self.samples, self.naming.companions())
+        inputs = self.inputs
+        self.source, self.planner, self.samples = inputs.source, inputs.planner, inputs.samples
+        if self.planner.decoder and self.planner.predicts and self.planner.decoder.named("embeddings"):
+            self.samples = embedded(self.samples, self.source)
+        self.naming, self._load = inputs.naming, inputs.load
+        self.stored = Checkpoints(self.store, self.job, self.source, self.samples, self.naming, self.planner.rare_forms)
         self.tuner = tuning.Tuner(self.job, self.source.whole)
 
     def to_the_end(self) -> Report:
         if report := self.output.finished(self.stored.job_key):
             self.progress.say("Nothing to do: OUTPUT already holds this job's model")
-            return report
+            return self._done(report)
         if failed := self.output.failure(self.stored.job_key):
             report, where = failed
             cause = report.validation and report.validation.failure
             raise GateError(f"Validation failed before: {cause}. To try the same job again, delete {where}.", report)
-        self.output.check(self.source, self.naming)
+        self.output.check(self.naming.coming(self.output.folder), may_fail=self.job.may_fail)
         self.solved_before = self.stored.solutions.spans()
         with open_venue(self.job, self.progress) as venue:
             limit, most = estimate.memory_limits(self.job, venue.nodes)
             plan = self.planner.plan(self._load, limit, self.solved_before)
             estimate.check_memory(plan, most)
             self.naming.check_size(plan.output_bytes)
-            estimate.check_disk(
-                plan, venue.worker_count(plan), self.store.home, self.output.folder, self.stored.stored_bytes()
-            )
+            work_bytes = work_store.fullest(self.job, plan, venue.worker_count(plan))
+            estimate.check_disk(plan, work_bytes, self.store.home, self.output.folder, self.stored.stored_bytes())
             self._announce(plan)
             # A node sees the same store only if it finds a file that this run has just written.
             self.stored.staging.write(PRESENCE_FILE, [b"."])
@@ -109,7 +103,11 @@ class _Run:
             finally:
                 with suppress(JobError):
                     self.stored.staging.remove_all()
-        self.stored.all_staging.remove_all()
+        return self._done(report)
+
+    def _done(self, report: Report) -> Report:
+        self.output.tidy()
+        self.stored.forget_rows()
         return report
 
     def _persist(self, plan: Plan, crew: Crew, limit: int) -> Report:
@@ -131,6 +129,11 @@ class _Run:
                     ) from None
                 self.progress.say(f"The work on {task.label} {error}; cutting shards of its size in two")
                 limit = min(limit, PROCESS_BYTES + int(0.9 * (task.cost.memory - PROCESS_BYTES)))
+            except NotFiniteError as error:
+                if weight := self.source.first_not_finite():
+                    cause = f"The weight {weight!r} holds NaN or infinite values, and so calibration {error}"
+                    raise InputError(f"{cause}. Export the model again.") from None
+                raise InputError(f"Calibration {error}. Remove that sample, or check the model.") from None
             except RefusedError:
                 # Some exports declare a batch dimension, and only work when it is 1.
                 if not self.stored.stop_stacking():
@@ -169,17 +172,13 @@ class _Run:
         if report.validation and (failure := report.validation.failure):
             where = self.output.record_failure(report)
             raise GateError(f"Validation failed: {failure}. No model was written; see {where}.", report)
-        companions = self.naming.companions(report.files)
-        report.files |= {name: described(content) for name, content in companions.items()}
-        self.output.deliver(self.stored.staging, companions, report)
+        staging = self.stored.staging
+        for name, content in self.naming.companions(report.files).items():
+            report.files.update([staging.write(name, [content])])
+        for name, attachment in self.naming.attachments.items():
+            report.files.update([staging.write(name, attachment.folder.chunks(attachment.name))])
+        self.output.deliver(staging, report)
         return report
-
-    @cached_property
-    def _load(self) -> Workload:
-        calibration, held_out = self.samples.calibration, self.samples.gate
-        return Workload(
-            count_tokens(calibration), count_tokens(held_out), max(map(len, calibration + held_out), default=0)
-        )
 
     def _announce(self, plan: Plan) -> None:
         sizes = f"{units.size(self.source.size)} to {units.size(plan.output_bytes)}"
@@ -188,3 +187,7 @@ class _Run:
             is_short = used.rows < (self.job.samples or 0)
             shortfall = f" (there is no more; --samples is {self.job.samples})" if is_short else ""
             self.progress.say(f"Calibration: {calibration_summary(used.model_dump())}{shortfall}")
+        elif self.job.calibration and not self.job.validate:
+            self.progress.say(f"Calibration: none, since --method {self.job.method} needs no data")
+        for line in left_behind_lines(self.source.left_behind):
+            self.progress.say(line)

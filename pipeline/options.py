@@ -1,6 +1,6 @@
 """Command-line options made from the fields of `Job`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 import click
@@ -46,8 +46,8 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
     return click.option("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")(command)
 
 
-def job_from(config: str | None, given: dict[str, Any]) -> Job:
+def job_from(config: str | None, given: dict[str, Any], defaults: Mapping[str, Any] = {}) -> Job:
     from pipeline.jobfile import read_settings  # YAML and storage are too slow to import for --help
 
     flags = {name: value for name, value in given.items() if value not in (None, ())}
-    return Job(**(read_settings(config) if config else {}) | flags)
+    return Job(**dict(defaults) | (read_settings(config) if config else {}) | flags)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from pipeline import units
+from pipeline.redaction import redacted
 
 SECONDS_BETWEEN_LINES = 5
 Advance = Callable[[int], None]
@@ -18,7 +19,7 @@ class Progress:
 
     def say(self, message: str) -> None:
         if not self._quiet:
-            print(f"[{time.monotonic() - self._started:6.1f} s] {message}", file=sys.stderr, flush=True)
+            print(f"[{time.monotonic() - self._started:6.1f} s] {redacted(message)}", file=sys.stderr, flush=True)
 
     @contextmanager
     def stage(self, title: str, weights: Sequence[float]) -> Iterator[Advance]:

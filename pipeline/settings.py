@@ -12,6 +12,7 @@ from pydantic_core import ArgsKwargs
 
 from algorithms.methods import METHODS
 from pipeline import activation_settings
+from pipeline.redaction import redacted
 from pipeline.targets import TARGETS
 from shards.errors import InputError
 from shards.overrides import Override
@@ -228,6 +229,12 @@ class Job:
             f"{mixing} tunes by itself. Leave out the labels or the metric.": self.tuned and self.mixed,
             "--budget-bits and --target-kl each choose the widths. Use one.": self.budget_bits and self.target_kl,
             f"{mixing} needs two widths, and --target {self.target} has one.": self.mixed and len(self.widths) < 2,
+            f"{mixing} chooses the bits. Leave out --bits, or set some with --override.": (
+                self.mixed and self.bits != 4 and not METHODS[self.method].activations
+            ),
+            "--column names a column of the data. Pass --calibration DATA or --validation DATA.": (
+                self.column and not (self.calibration or self.validation)
+            ),
             "--schedule sequential needs --method gptq.": self.schedule == "sequential" and self.method != "gptq",
             "--zero-points float needs an asymmetric grid of one width, 2 or 4 bits, and --format nbits.": (
                 self.zero_points == "float"
@@ -256,6 +263,11 @@ class Job:
     @property
     def tuned(self) -> bool:
         return bool(self.labels or self.metric)
+
+    @property
+    def may_fail(self) -> bool:
+        """Whether it can end with exit status 3."""
+        return self.validate or self.tuned or self.target_kl is not None
 
     @property
     def mixed(self) -> bool:
@@ -296,4 +308,5 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "unexpected_keyword_argument":
         nearest = get_close_matches(name, list(FIELDS), n=1)
         return f"There is no setting {name!r}; " + (f"did you mean {nearest[0]!r}?" if nearest else "see --help.")
-    return f"{flag(name)} cannot be {str(problem['input'])[:60]!r}: {problem['msg'][0].lower()}{problem['msg'][1:]}."
+    shown = redacted(str(problem["input"]))[:60]
+    return f"{flag(name)} cannot be {shown!r}: {problem['msg'][0].lower()}{problem['msg'][1:]}."

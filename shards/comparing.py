@@ -65,10 +65,16 @@ def decode_divergence(model: WholeModel, ids: np.ndarray) -> Divergence:
     # The steps are in two series, so that a model that runs shard by shard is read three times and not six.
     first = max(1, len(ids) - 1 - DECODE_STEPS)
     series = {start: Cache() for start in range(first, len(ids) - 1, STEPS_IN_A_ROW) if model.steps}
-    whole, *_ = model.logits_of(ids, [Stretch(), *(Stretch(0, start, past) for start, past in series.items())])
+    # A head that gives only the last token needs a pass for each step.
+    ends = range(first + 1, len(ids)) if model.decoder.selections and series else [len(ids)]
+    stretches = [*(Stretch(0, end) for end in ends), *(Stretch(0, start, past) for start, past in series.items())]
+    passes = model.logits_of(ids, stretches)[: len(ends)]
+    expected = {
+        end - len(logits) + at: row for end, logits in zip(ends, passes, strict=True) for at, row in enumerate(logits)
+    }
     total = Divergence()
     for turn in range(STEPS_IN_A_ROW):
         steps = [Stretch(at, at + 1, past) for start, past in series.items() if (at := start + turn) < len(ids) - 1]
         for step, logits in zip(steps, model.logits_of(ids, steps) if steps else [], strict=True):
-            total += compare(whole[step.start : step.stop], logits, token_ids(ids)[1:][step.start : step.stop])
+            total += compare(expected[step.start][None], logits, token_ids(ids)[1:][step.start : step.stop])
     return total.as_one_row()

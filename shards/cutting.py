@@ -18,6 +18,7 @@ from shards.inventory import Inventory
 from shards.scheme import Scheme
 from shards.spec import Shard, Site, Step
 from shards.uses import Use, by_activation, stream_of
+from shards.widths import activation_widths
 
 SEQUENCE_MAKERS = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitToSequence")
 UNCUTTABLE = 10**6
@@ -55,6 +56,7 @@ class Cutter:
         surveyed: bool,
         scheme: Scheme | None = None,
         ranged: Mapping[str, ir.Node] = {},
+        selections: tuple[str, ...] = (),
     ) -> None:
         """`ranged` are the values whose histograms are wanted, each with a node of the shard that is to take it."""
         self._scheme, self._ranged = scheme, ranged
@@ -62,10 +64,11 @@ class Cutter:
         self._inventory = inventory
         self._method = method
         self._calibrated = inventory.weights.keys() - inventory.data_free if METHODS[method].calibrated else set()
-        self._extractor = Extractor(model)
+        self._extractor = Extractor(model, selections=selections)
         self._output = name_of(main_output(model.graph))
         self._position = {node: index for index, node in enumerate(model.graph)}
         self._lifetimes = self._find_lifetimes(model.graph)
+        self._live_bytes = self._find_live_bytes(model.graph)
         self._segments = self._find_segments()
         self._owner: dict[str, int] = {}
         for index, segment in enumerate(self._segments):
@@ -124,6 +127,7 @@ class Cutter:
             self._scheme,
             ranged,
             tuple(averaged.values()),
+            tuple(self._crossing_bytes(index + 1) for index in span),
         )
 
     def steps(self, span: range, whole: Shard) -> Iterator[Step]:
@@ -175,6 +179,18 @@ class Cutter:
         cut = self._segments[segment].start
         return tuple(name_of(value) for value, (born, last) in self._lifetimes.items() if born < cut <= last)
 
+    def _crossing_bytes(self, segment: int) -> int:
+        """The model's output crosses no cut."""
+        return 0 if segment == len(self._segments) else self._live_bytes[self._segments[segment].start]
+
+    def _find_live_bytes(self, graph: ir.Graph) -> list[int]:
+        widths, changes = activation_widths(graph, self._inventory.uses), np.zeros(len(self._position) + 2, np.int64)
+        for value, (born, last) in self._lifetimes.items():
+            changes[born + 1] += int(4 * widths[value])
+            changes[last + 1] -= int(4 * widths[value])
+        live: list[int] = changes.cumsum().tolist()
+        return live
+
     def _find_lifetimes(self, graph: ir.Graph) -> dict[ir.Value, tuple[int, int]]:
         """For each value that depends on a weight, the positions of its producer and of its last reader."""
         weighted = {use.node for use in self._inventory.uses}
@@ -218,4 +234,6 @@ class Cutter:
 
 
 def _rearranges_constant(node: ir.Node) -> bool:
-    return is_standard(node, "Identity", "Transpose") and all(value and value.is_initializer() for value in node.inputs)
+    return is_standard(node, "Cast", "Identity", "Transpose") and all(
+        value and value.is_initializer() for value in node.inputs
+    )

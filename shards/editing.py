@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from shards.graph import name_of
+from shards.graph import is_fed, name_of
 from shards.spec import result_key
 
 CONTRIB = "com.microsoft"
@@ -85,7 +85,7 @@ class Editor:
         pending = [value]
         while pending:
             value = pending.pop()
-            if value is None or value.uses() or value.is_graph_output():
+            if value is None or value.uses() or value.is_graph_output() or is_fed(value):
                 continue
             if value.is_initializer():
                 if value.is_graph_input():

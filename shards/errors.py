@@ -12,5 +12,9 @@ class RefusedError(InputError):
     """The runtime cannot run the model on these inputs."""
 
 
+class NotFiniteError(Exception):
+    """It says which sample made which activation so. Whether a weight is to blame is not yet known."""
+
+
 class DamagedError(Exception):
     """A checkpoint does not match its checksum. The argument is the file's name."""

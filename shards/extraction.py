@@ -1,6 +1,6 @@
 """Turn part of a graph into a program that holds references to its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -11,8 +11,9 @@ from shards.tensors import INLINE_LIMIT
 
 
 class Extractor:
-    def __init__(self, model: ir.Model, qdq_level: int = 1) -> None:
-        self._qdq_level = qdq_level
+    def __init__(self, model: ir.Model, qdq_level: int = 1, selections: Collection[str] = ()) -> None:
+        """The nodes that make the `selections` hand on their whole input instead."""
+        self._qdq_level, self._selections = qdq_level, selections
         self._model = model
         self._position = {node: index for index, node in enumerate(model.graph)}
         self._values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
@@ -37,7 +38,11 @@ class Extractor:
         proto.graph.name = "shard"
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         for node in nodes:
-            proto.graph.node.extend(_lookup_by_column(node) or [ir.serde.serialize_node(node)])
+            data, result = node.inputs[0] if node.inputs else None, name_of(node.outputs[0])
+            if data is not None and result in self._selections:
+                proto.graph.node.append(onnx.helper.make_node("Identity", [name_of(data)], [result]))
+            else:
+                proto.graph.node.extend(_lookup_by_column(node) or [ir.serde.serialize_node(node)])
         _drop_unread_transposes(proto.graph, nodes, outputs)
 
         tensors = []

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
-from shards.graph import SHAPE_READERS, before_identities, is_standard
+from shards.graph import SHAPE_READERS, before_identities, is_fed, is_standard
 
 # The inputs that a norm's first output is linear in, channel by channel.
 NORM_VECTORS = {
@@ -48,7 +48,7 @@ def producing_weight(activation: ir.Value, weight_behind: Mapping[ir.Value, str]
 
 def _channel_vector(value: ir.Value | None, channels: int) -> ir.Value | None:
     value = before_identities(value)
-    if value is None or value.const_value is None:
+    if value is None or value.const_value is None or is_fed(value):
         return None
     tensor = value.const_value
     return value if tensor.size == channels and tensor.shape.numpy()[-1:] == (channels,) else None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import count
 
 import onnx
@@ -17,12 +18,19 @@ OLDEST_IR_VERSION = 4
 SHAPE_READERS = ("Shape", "Size")
 # Notes on a weight that is some columns of a stored one: that one's row length, and its names.
 ROW_BYTES, OTHER_NAMES = "row bytes", "other names"
+FED = "may be fed"  # a note on an initializer that is only an input's default
+ADAPTER_NAME = re.compile("lora|adapter", re.IGNORECASE)
+MOST_INLINED_NODES = 500_000
 
 
 def load(content: bytes, label: str) -> ir.Model:
     """The model in one form: sorted, functions inlined, and every constant an initializer of the main graph."""
     try:
-        model = ir.from_proto(onnx.ModelProto.FromString(content))
+        proto = onnx.ModelProto.FromString(content)
+        if proto.functions and _inlined_size(proto) > MOST_INLINED_NODES:
+            raise InputError(f"{label} has functions that make over {MOST_INLINED_NODES:,} nodes. Export it without.")
+        model = ir.from_proto(proto)
+        _note_defaults(model.graph, proto.graph)
         if not len(model.graph) or not model.graph.outputs:
             raise ValueError("it holds no graph")
         if model.functions:
@@ -31,12 +39,43 @@ def load(content: bytes, label: str) -> ir.Model:
         passes.LiftConstantsToInitializersPass(size_limit=0)(model)
         passes.LiftSubgraphInitializersToMainGraphPass()(model)
         model.graph.sort()
-    except (DecodeError, ValueError, ir.serde.SerdeError, ir.passes.PassError) as error:
+    except (DecodeError, ValueError, RecursionError, ir.serde.SerdeError, ir.passes.PassError) as error:
         pointer = content.startswith(b"version https://git-lfs")
         cause = "it is a Git LFS pointer; run `git lfs pull`" if pointer else str(error.__cause__ or error)
         raise InputError(f"{label} is not an ONNX model ({cause}). Pass a complete .onnx file.") from None
     model.ir_version = max(model.ir_version, OLDEST_IR_VERSION)
     return model
+
+
+def _inlined_size(model: onnx.ModelProto) -> int:
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+
+    def size_of(nodes: Iterable[onnx.NodeProto]) -> int:
+        inner = (size_of(attribute.g.node) for node in nodes for attribute in node.attribute if attribute.g.node)
+        return sum(size_of_call(node.domain, node.op_type, node.overload) for node in nodes) + sum(inner)
+
+    @cache
+    def size_of_call(domain: str, name: str, overload: str) -> int:
+        function = functions.get((domain, name, overload))
+        return 1 if function is None else size_of(function.node)
+
+    return size_of(model.graph.node)
+
+
+def _note_defaults(graph: ir.Graph, declared: onnx.GraphProto) -> None:
+    """An input with an initializer, such as a LoRA matrix, may be fed, unless the exporter made every weight one."""
+    tensors = {name: value.const_value for name, value in graph.initializers.items()}
+    sizes = {name: tensor.size for name, tensor in tensors.items() if tensor is not None}
+    defaults = [entry for entry in declared.input if entry.name in sizes]
+    lists_all = sum(sizes[entry.name] for entry in defaults) > sum(sizes.values()) / 2
+    for entry in defaults:
+        value, shape = graph.initializers[entry.name], ir.serde.deserialize_type_proto_for_shape(entry.type)
+        if not lists_all or ADAPTER_NAME.search(entry.name) or (shape is not None and shape.is_dynamic()):
+            value.meta[FED], value.shape = True, shape
+
+
+def is_fed(value: ir.Value) -> bool:
+    return bool(value.meta.get(FED))
 
 
 def _rename_shared_names(graph: ir.Graph) -> None:
@@ -125,7 +164,8 @@ def ancestry(values: Iterable[ir.Value], stops: Callable[[ir.Value], bool]) -> s
 
 
 def constant_behind(value: ir.Value | None) -> ir.TensorProtocol | None:
-    return value.const_value if (value := before_identities(value)) is not None else None
+    value = before_identities(value)
+    return None if value is None or is_fed(value) else value.const_value
 
 
 def before_identities(value: ir.Value | None) -> ir.Value | None:

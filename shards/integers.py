@@ -294,5 +294,5 @@ class IntegerRewriter:
 
     def _type_of(self, node: ir.Node) -> ir.DataType:
         if node in self._weights:
-            return ir.DataType.from_numpy(self._weights[node].tensor.dtype)
+            return ir.DataType.from_numpy(self._weights[node].float_type)
         return node.outputs[0].dtype or self._float_type

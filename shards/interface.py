@@ -2,12 +2,20 @@
 
 import onnx_ir as ir
 
-from shards.decoder import Decoder, Input, Role
+from shards.caches import Heads, cache_inputs, cannot_feed, is_carried
+from shards.decoder import EMBEDDINGS, Decoder, Input, Role
 from shards.editing import CONTRIB
-from shards.errors import InputError
-from shards.graph import name_of
+from shards.graph import ADAPTER_NAME, name_of
 
-ROLE_WORDS: dict[str, Role] = {"mask": "mask", "position": "positions", "token_type": "zeros", "use_cache": "cached"}
+ROLE_WORDS: dict[str, Role] = {
+    "mask": "mask",
+    "position": "positions",
+    "token_type": "zeros",
+    "use_cache": "cached",
+    "logits_to_keep": "kept",
+    EMBEDDINGS: "embeddings",
+}
+RANKS: dict[Role, tuple[int | None, ...]] = {"positions": (1, 2, 3, None), "embeddings": (3,), "kept": (0, 1, None)}
 ROTARY_TABLE_INPUT = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
 
 
@@ -18,35 +26,31 @@ def token_inputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in unclaimed if name_of(value).endswith("input_ids")] or unclaimed[:1]
 
 
+def embeddings_input(graph: ir.Graph) -> ir.Value | None:
+    """That of a decoder which takes no token ids."""
+    embeddings = (value for value in free_inputs(graph) if value.name == EMBEDDINGS)
+    return None if token_inputs(graph) else next(embeddings, None)
+
+
 def main_output(graph: ir.Graph) -> ir.Value:
     named = [value for value in graph.outputs if value.name == "logits"]
-    return (named or [value for value in graph.outputs if rank(value) != 4] or graph.outputs)[0]
+    others = [value for value in graph.outputs if rank(value) != 4 and not name_of(value).startswith("present")]
+    return (named or others or graph.outputs)[0]
 
 
 def read_decoder(
-    graph: ir.Graph, head_size: int | None, context_length: int | None, start_token: int | None
+    graph: ir.Graph, heads: Heads, context_length: int | None, start_token: int | None, can_embed: bool = False
 ) -> Decoder:
-    """The last three are from the model's config, where it has them. `start_token` is an encoder-decoder's."""
+    """The middle three are from the model's config, where it has them. `start_token` is an encoder-decoder's."""
     tokens = token_inputs(graph)
-    if not tokens:
-        raise _cannot_feed("The model takes no token ids")
-    caches = [value for value in free_inputs(graph) if rank(value) == 4 and named_role(value) is None]
-    continued = presents(graph, caches)
-    inputs = []
-    for value in free_inputs(graph):
-        role = "tokens" if value in tokens else named_role(value)
-        if value.dtype is not None and value in caches:
-            shape = empty_cache_shape(value, head_size)
-            inputs.append(Input(name_of(value), "cache", value.dtype.numpy(), shape, continued.get(value)))
-        elif value.dtype is not None and role is not None and (rank(value) in (2, None) or role == "cached"):
-            inputs.append(Input(name_of(value), role, value.dtype.numpy()))
-        elif value.dtype is not None and rank(value) in (2, 3):
-            inputs.append(Input(name_of(value), "given", value.dtype.numpy()))
-        else:
-            raise _cannot_feed(f"The model's input {value.name!r} {value.shape} cannot be derived from token ids")
-    batch, length = tokens[0].shape or (None, None)
+    lead = tokens[0] if tokens else embeddings_input(graph)
+    if lead is None or not (tokens or can_embed):
+        raise cannot_feed("The model takes no token ids")
+    caches = read_caches(graph, carried_inputs(graph, lead), heads)
+    inputs = [caches.get(value) or _read_input(value, tokens) for value in free_inputs(graph)]
+    batch, length = (lead.shape or (None, None))[:2]
     if isinstance(batch, int) and batch != 1:
-        raise _cannot_feed(f"The model only takes batches of exactly {batch} rows")
+        raise cannot_feed(f"The model only takes batches of exactly {batch} rows")
     return Decoder(
         inputs=tuple(inputs),
         output=name_of(main_output(graph)),
@@ -57,8 +61,45 @@ def read_decoder(
     )
 
 
-def _cannot_feed(cause: str) -> InputError:
-    return InputError(f"{cause}, so it cannot be calibrated or validated. Use --method rtn --no-validate.")
+def carried_inputs(graph: ir.Graph, lead: ir.Value) -> list[ir.Value]:
+    unclaimed = (value for value in free_inputs(graph) if named_role(value) is None and not _is_adapter(value))
+    return [value for value in unclaimed if is_carried(value, graph, lead)]
+
+
+def read_caches(graph: ir.Graph, caches: list[ir.Value], heads: Heads) -> dict[ir.Value, Input]:
+    return cache_inputs(caches, [value for value in graph.outputs if value is not main_output(graph)], heads)
+
+
+def _read_input(value: ir.Value, tokens: list[ir.Value]) -> Input:
+    role = "tokens" if value in tokens else named_role(value)
+    if value.dtype is not None:
+        name, dtype = name_of(value), value.dtype.numpy()
+        if role == "embeddings" and tokens:
+            return Input(name, "given", dtype)
+        if role == "cached" or (role is not None and rank(value) in RANKS.get(role, (2, None))):
+            return Input(name, role, dtype, axes=axes_of(value, role))
+        if _is_adapter(value):  # zeros leave the base model as it is
+            return Input(name, "adapter", dtype, tuple(size or 1 for size in _sizes(value)))
+        if rank(value) in (2, 3):
+            return Input(name, "given", dtype)
+    raise cannot_feed(f"The model's input {value.name!r} {value.shape} cannot be derived from token ids")
+
+
+def axes_of(value: ir.Value, role: Role) -> tuple[int, ...] | None:
+    if role == "kept":
+        return _sizes(value)
+    if role != "positions" or rank(value) not in (1, 3):
+        return None
+    # A multimodal decoder's are time, height and width.
+    return (0,) if rank(value) == 1 else (_sizes(value)[0] or 3, 0, 0)
+
+
+def _sizes(value: ir.Value) -> tuple[int, ...]:
+    return tuple(dim if isinstance(dim, int) else 0 for dim in value.shape or ())
+
+
+def _is_adapter(value: ir.Value) -> bool:
+    return ADAPTER_NAME.search(name_of(value)) is not None and rank(value) == 2
 
 
 def free_inputs(graph: ir.Graph) -> list[ir.Value]:
@@ -71,33 +112,6 @@ def rank(value: ir.Value) -> int | None:
 
 def named_role(value: ir.Value) -> Role | None:
     return next((role for word, role in ROLE_WORDS.items() if word in name_of(value).lower()), None)
-
-
-def presents(graph: ir.Graph, caches: list[ir.Value]) -> dict[ir.Value, str]:
-    """Pair caches with outputs by the usual names or, failing that, by order."""
-    outputs = [name_of(value) for value in graph.outputs if value is not main_output(graph)]
-    usual = [name_of(value).replace("past_key_values", "present").replace("past", "present") for value in caches]
-    names = usual if set(usual) <= set(outputs) else outputs
-    return dict(zip(caches, names, strict=True)) if len(names) == len(caches) else {}
-
-
-def empty_cache_shape(cache: ir.Value, head_size: int | None) -> tuple[int, ...]:
-    assert cache.shape is not None
-    _, heads, length, size = cache.shape
-    known_size = size if isinstance(size, int) else _attention_head_size(cache) or head_size
-    if not isinstance(heads, int) or not known_size or (isinstance(length, int) and length):
-        raise _cannot_feed(f"No empty cache fits the model's input {cache.name!r} {cache.shape}")
-    # A windowed cache is a ring of fixed size, and is never empty.
-    rings = (node for node in cache.consumers() if node.attributes.get_int("sliding_window_cache"))
-    return (1, heads, max((node.attributes.get_int("local_window_size") or 0 for node in rings), default=0), known_size)
-
-
-def _attention_head_size(cache: ir.Value) -> int | None:
-    for node in cache.consumers():
-        heads, shape = node.attributes.get_int("num_heads"), node.outputs[0].shape
-        if heads and shape and isinstance(width := shape[-1], int):
-            return width // heads
-    return None
 
 
 def _rotary_lengths(graph: ir.Graph) -> list[int]:

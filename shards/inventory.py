@@ -11,7 +11,7 @@ from shards import layout
 from shards.coverage import names_of
 from shards.errors import InputError
 from shards.graph import OTHER_NAMES, ancestry, name_of, node_names, stored
-from shards.interface import main_output
+from shards.interface import carried_inputs, embeddings_input, main_output
 from shards.overrides import Override
 from shards.scheme import Scheme
 from shards.spec import Form, Weight
@@ -77,7 +77,8 @@ def take_inventory(view: ir.Graph, originals: Sequence[ir.Graph], precision: Pre
     saved = {name: found for constants in every for name, found in constants.items()}
     uses = sorted((use for readings in seen.values() for use in _uses(readings)), key=lambda use: use.position)
     vocabulary = min((use.shape[1] for use in uses if use.activation is None), default=None)
-    inventory = Inventory(uses, _head(view, uses, vocabulary), vocabulary)
+    head = _head(view, uses, vocabulary)
+    inventory = Inventory(uses, head, vocabulary or (head.shape[1] if head else None))
     for name, readings in seen.items():
         matrix = view.initializers[name]
         if reason := _admit(inventory, matrix, readings, saved[name], precision):
@@ -115,6 +116,9 @@ def _admit(inventory: Inventory, matrix: ir.Value, seen: Readings, saved: Readin
         return "it is used both as stored and transposed"
     if any(_routes(use.node.outputs[0]) for use in uses if use != inventory.head and use.activation is not None):
         return "it is a router, whose small errors would change which experts run"
+    products = [use for use in uses if use.activation is not None]
+    if len({use.dtype for use in products}) > 1:
+        return "it is multiplied in several float types"
     outer = any(use.activation is None or use == inventory.head for use in uses)
     scheme, is_experts = precision.scheme, uses[0].node.op_type == "MoE"
     # One operator holds all of an MoE node's experts, at one width.
@@ -133,15 +137,16 @@ def _admit(inventory: Inventory, matrix: ir.Value, seen: Readings, saved: Readin
     if bits is None:
         return reason
     tensor, (k, n) = stored(matrix), uses[0].shape
+    float_type = (products or uses)[0].dtype.numpy()
     # Only MatMulNBits takes float zero points, and not at 8 bits.
     float_zeros = precision.float_zeros and bits < 8 and not outer and len(tensor.shape) == 2
-    scale_type = precision.scale_type or tensor.dtype
+    scale_type = precision.scale_type or float_type
     grid = Grid(bits, block_size, precision.symmetric, scale_type, precision.positive_scales, float_zeros)
-    products = [use for use in uses if use.activation is not None]
     probed = (products or uses)[0].node
     ends = name_of(probed.inputs[0 if products else 1] or matrix), name_of(probed.outputs[0])
     group = None if outer else names[0]
     weight = Weight(tensor, uses[0].transposed, grid, precision.form, 0, group, widths, ends, bool(products))
+    weight = replace(weight, cast_to=float_type) if float_type != tensor.dtype else weight
     has_one_activation = len({use.activation for use in products}) == 1 and products[0].sees_activation
     # Smoothing needs a site, and leaves the head and the token table to blocks.
     if scheme and bits == 8 and not is_experts and not (scheme.smooths and (outer or not has_one_activation)):
@@ -185,9 +190,14 @@ def _routes(value: ir.Value, steps: int = ROUTING_STEPS) -> bool:
 
 def _head(graph: ir.Graph, uses: list[Use], vocabulary: int | None) -> Use | None:
     """The last product before the main output, if it has a column for every token."""
-    if vocabulary is None:
-        return None
     products = {use.node.outputs[0]: use for use in uses if use.activation is not None}
     nearest = ancestry([main_output(graph)], stops=products.__contains__)
-    last = [use for output, use in products.items() if output in nearest]
-    return last[-1] if last and last[-1].shape[1] >= vocabulary else None
+    if not (last := [use for output, use in products.items() if output in nearest]):
+        return None
+    k, n = last[-1].shape
+    if vocabulary is not None:
+        return last[-1] if n >= vocabulary else None
+    # With embeddings as the input, there is no table to count the tokens in.
+    embeddings = embeddings_input(graph)
+    is_decoder = embeddings is not None and (n > k or bool(carried_inputs(graph, embeddings)))
+    return last[-1] if is_decoder and main_output(graph).name == "logits" else None

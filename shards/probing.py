@@ -31,13 +31,13 @@ class Probe:
         output = Runner(self.program, NO_FEEDS, stitched, device).run(np.zeros(1), {start: feed}, [end])[0][end]
         with np.errstate(invalid="ignore", over="ignore"):
             answer = output[:-1, columns] - output[-1, columns] if weight.multiplied else inputs @ output.T
-            return relative_error(answer, solutions.raw(self.witness).view(np.float32).reshape(PROBES, -1))
+            return relative_error(answer, solutions.checked(self.witness).view(np.float32).reshape(PROBES, -1))
 
 
 def is_copy(stitched: Stored, solved: Stored, stitched_files: Reader, solutions: Reader) -> bool:
     if solved.nbytes == 2 * stitched.nbytes:  # a vector of a model that became fp16
         return np.array_equal(
-            stitched_files.raw(stitched), solutions.raw(solved).view(np.float32).astype(np.float16).view(np.uint8)
+            stitched_files.raw(stitched), solutions.checked(solved).view(np.float32).astype(np.float16).view(np.uint8)
         )
     digest = xxhash.xxh3_64()
     for part in tiles(stitched.nbytes, CHUNK):

@@ -33,7 +33,10 @@ def rewrite(
     for weight in weights:
         for use in uses[weight.name]:
             if use.activation is None:
-                editor.replace(use.node, operators.look_up(editor, weight, use.node, parts[weight.name]))
+                rows = operators.look_up(editor, weight, use.node, parts[weight.name])
+                if use.dtype.numpy() != weight.float_type:  # a tied table that only the head casts
+                    rows = editor.insert(use.node, "Cast", [rows], f"{weight.name}.cast", {"to": int(use.dtype)})
+                editor.replace(use.node, rows)
             elif not weight.experts:
                 editor.replace(
                     use.node, operators.multiply(editor, weight, use.node, parts[weight.name], accuracy_level)
@@ -49,7 +52,7 @@ def rewrite(
 def _equalize(editor: Editor, site: Site, uses: list[Use]) -> None:
     if uses and site.needs_mul:
         stem = f"{site.weights[0].name}.equalizer"
-        inverse = editor.solved(stem, "vector0", site.activation, site.weights[0].tensor.dtype, (site.k,))
+        inverse = editor.solved(stem, "vector0", site.activation, site.weights[0].float_type, (site.k,))
         # Each branch of a merged decoder has an activation of its own.
         for activation, group in by_activation(sorted(uses, key=lambda use: use.position)).items():
             scaled = editor.insert(group[0].node, "Mul", [activation, inverse], f"{stem}.output")

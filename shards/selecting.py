@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from shards.coverage import OPERATORS, has_role, operands_of, operator_of
-from shards.graph import SHAPE_READERS, constant_behind, inputs_of, is_standard
+from shards.graph import SHAPE_READERS, constant_behind, inputs_of, is_fed, is_standard
 from shards.scheme import ALL, Scheme
 from shards.spec import Weight
 from shards.tensors import INLINE_LIMIT
@@ -25,7 +25,7 @@ class Selection:
     def __init__(self, graph: ir.Graph, scheme: Scheme, weights: Mapping[ir.Node, Weight], obstacle: Obstacle) -> None:
         """`obstacle` gives any reason, from outside the graph, for a node to stay float."""
         self._graph, self._scheme, self._weights, self._obstacle = graph, scheme, weights, obstacle
-        self._data = self._find_data()
+        self._data, self._adapted = self._find_data(), self._find_adapted()
         self.reasons: dict[ir.Node, str] = {}
         self.chosen: dict[ir.Node, None] = {}
         for node in filter(self._is_candidate, graph.all_nodes()):
@@ -93,6 +93,8 @@ class Selection:
             return "inside a branch, only the 8-bit integer operators load"
         if node in self._weights:
             return None
+        if node in self._adapted:
+            return "it is part of an adapter, and another that is fed would have other ranges"
         constants = [tensor for value in operands_of(node) if (tensor := constant_behind(value)) is not None]
         is_product = has_role(node, "product")
         if is_product and (node.op_type != "MatMul" or any(value not in self._data for value in operands_of(node))):
@@ -142,6 +144,15 @@ class Selection:
                 yield from self._demand(node.outputs[0])
             else:
                 yield node in self.chosen and value in operands_of(node)
+
+    def _find_adapted(self) -> set[ir.Node]:
+        """From each default that may be fed, up to the sum in which its branch joins the model."""
+        pending, nodes = list(filter(is_fed, self._graph.inputs)), set()
+        while pending:
+            for node in set(pending.pop().consumers()) - nodes:
+                nodes.add(node)
+                pending += node.outputs if is_standard(node, "Cast", "MatMul", "Mul", "Transpose") else ()
+        return nodes
 
     def _find_data(self) -> set[ir.Value]:
         """The values that come from a float input or a weight, and not just from shapes, ids and masks."""

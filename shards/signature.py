@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from shards import interface
+from shards.caches import Heads
 from shards.decoder import Decoder, Input
 from shards.errors import InputError
 from shards.graph import is_standard, name_of, stored
@@ -22,7 +23,7 @@ class Signature(Decoder):
     @property
     def fed(self) -> list[Input]:
         """The inputs that a sample holds."""
-        return [spec for spec in self.inputs if spec.role not in ("cache", "cached")]
+        return [spec for spec in self.inputs if spec.role not in ("cache", "cached", "kept")]
 
     def remedy(self, ids: np.ndarray) -> str:
         shapes = (
@@ -45,24 +46,29 @@ class Signature(Decoder):
             if spec.role == "cached":
                 feeds[spec.name] = np.array([past_length > 0], spec.dtype)
             elif spec.role == "cache":
-                feeds[spec.name] = past[spec.name] if past else np.zeros((len(ids), *spec.empty_shape[1:]), spec.dtype)
+                feeds[spec.name] = past[spec.name] if past else spec.empty(len(ids))
+            elif spec.role == "kept":
+                feeds[spec.name] = spec.arranged(ids[self.named("tokens", "embeddings")[0]][0])
             else:
                 values = ids[spec.name]
                 feeds[spec.name] = np.array(np.concatenate(values) if len(ids) > 1 else values[0], spec.dtype)
         return feeds
 
 
-def is_language_model(graph: ir.Graph, has_head: bool) -> bool:
-    """Whether it predicts tokens from tokens, and not from sound or pictures."""
+def is_language_model(graph: ir.Graph, has_head: bool, can_embed: bool) -> bool:
+    """Whether it predicts tokens from tokens, and not from sound, pictures or embeddings that the data must hold."""
     floats = [name_of(v) for v in interface.free_inputs(graph) if v.dtype and v.dtype.is_floating_point()]
     perceives = any(name.startswith(ENCODER) or name in (ENCODER_STATES, "pixel_values") for name in floats)
-    return has_head and not perceives
+    return has_head and not perceives and (can_embed or bool(interface.token_inputs(graph)))
 
 
-def read_signature(graph: ir.Graph, head_size: int | None, context_length: int | None) -> Signature:
+def read_signature(graph: ir.Graph, heads: Heads, context_length: int | None) -> Signature:
     values, tokens = interface.free_inputs(graph), interface.token_inputs(graph)
-    caches = [value for value in values if interface.rank(value) == 4 and name_of(value).startswith("past")]
-    presents, inputs = interface.presents(graph, caches), []
+    # Another kind of model, such as a streaming one, takes its states from the data.
+    carried = [value for value in values if (interface.rank(value) or 0) >= 4 and name_of(value).startswith("past")]
+    if embeddings := interface.embeddings_input(graph):
+        carried = interface.carried_inputs(graph, embeddings)
+    caches, inputs = interface.read_caches(graph, carried, heads), []
     for value in values:
         if not isinstance(value.type, ir.TensorType) or value.type.dtype.is_string():
             raise InputError(
@@ -71,13 +77,13 @@ def read_signature(graph: ir.Graph, head_size: int | None, context_length: int |
             )
         name, dtype = name_of(value), value.type.dtype.numpy()
         if value in caches:
-            empty = interface.empty_cache_shape(value, head_size)
-            inputs.append(Input(name, "cache", dtype, empty, presents.get(value)))
+            inputs.append(caches[value])
             continue
         role = "tokens" if value in tokens else interface.named_role(value)
-        if role != "cached" and not (tokens and interface.rank(value) == 2):
-            role = None
-        inputs.append(Input(name, role or "given", dtype, shape=_shape_of(value)))
+        ranks = interface.RANKS.get(role, (2,)) if role and embeddings else (2,)
+        if role is None or (role != "cached" and not ((tokens or embeddings) and interface.rank(value) in ranks)):
+            role = "given"
+        inputs.append(Input(name, role, dtype, shape=_shape_of(value), axes=interface.axes_of(value, role)))
     # Only its name tells a batch from an axis of time or of nodes, along which samples must not be joined or split.
     batched = all(spec.shape and "batch" in str(spec.shape[0]).lower() for spec in inputs if "cache" not in spec.role)
     return Signature(

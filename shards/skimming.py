@@ -4,11 +4,12 @@ Protobuf can only parse a whole message, which would take twice the model's size
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from shards.tensors import INLINE_LIMIT
 
@@ -43,6 +44,20 @@ def without_weights(file: BinaryIO, file_name: str) -> bytes:
     except DecodeError:
         has_weights = False  # `graph.load` explains it
     return bytes(model.SerializeToString()) if has_weights else _read(file, whole)
+
+
+def without_fields(content: bytes, outer: int, inner: Iterable[int]) -> bytes:
+    """Any protobuf message, without the texts in some `inner` fields of its field `outer`. Raises `DecodeError`."""
+    file, kept, end = io.BytesIO(content), [], 0
+    for first, span in list(_fields(file, (0, len(content)), outer)):
+        part = _read(file, span)
+        for number in inner:
+            part, _ = _apart(io.BytesIO(part), (0, len(part)), number)
+        # This message's only field is number 1, and its first byte says so.
+        length_and_part = BytesValue(value=part).SerializeToString()[1:] or b"\0"
+        kept += [content[end : first + 1], length_and_part]
+        end = span[1]
+    return b"".join([*kept, content[end:]])
 
 
 def _point_at(tensor: onnx.TensorProto, file_name: str, offset: int, length: int) -> None:

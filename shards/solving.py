@@ -144,7 +144,7 @@ def site_tensors(site: Site, solved: Solved, matrices: Matrices, reader: Reader,
 
 def vector_tensors(site: Site, gains: np.ndarray, reader: Reader) -> Results:
     """What divides the site's activation by `gains`."""
-    vectors = [np.ones(site.k, site.weights[0].tensor.dtype)] if site.needs_mul else map(reader.array, site.vectors)
+    vectors = [np.ones(site.k, site.weights[0].float_type)] if site.needs_mul else map(reader.array, site.vectors)
     for index, vector in enumerate(vectors):
         yield result_key(f"vector{index}", site.activation), (vector / gains).astype(vector.dtype)
     yield result_key("gains", site.activation), gains

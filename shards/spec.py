@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import numpy as np
+
 from algorithms.grid import Grid
 from algorithms.linear import Linear
 from shards.scheme import Scheme
@@ -27,6 +29,12 @@ class Weight:
     multiplied: bool = True  # False if that node looks tokens up
     linear: Linear | None = None  # its grid in place of `grid`, if it is to meet quantized activations
     kernel: tuple[int, ...] = ()  # the shape of a convolution's weight, which is this matrix `transposed`
+    cast_to: np.dtype | None = None  # if the graph casts it before multiplying
+
+    @property
+    def float_type(self) -> np.dtype:
+        """That of the activations which it multiplies."""
+        return self.tensor.dtype if self.cast_to is None else self.cast_to
 
     @property
     def by_rows(self) -> bool:
@@ -117,6 +125,11 @@ class Shard:
     scheme: Scheme | None = None  # if activations are quantized
     ranged: tuple[str, ...] = ()  # values whose histograms are wanted
     averaged: tuple[Weight, ...] = ()  # one for each input whose channels' means are wanted
+    step_bytes: tuple[int, ...] = (0,)  # about what one token takes across the cut after each of its segments
+
+    @property
+    def carried_bytes(self) -> int:
+        return self.step_bytes[-1]
 
     @property
     def measures(self) -> bool:

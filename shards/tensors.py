@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+import xxhash
 
+from shards.errors import DamagedError
 from shards.readahead import ahead
 
 # Shape inference cannot see into external data, so tensors up to this size are kept in the graph.
@@ -67,6 +69,13 @@ class Reader:
         )
         rows = np.lib.stride_tricks.sliding_window_view(content, width)[::stride]
         return rows.flatten()[start - first * width : stop - first * width]
+
+    def checked(self, solved: Stored) -> np.ndarray:
+        """All of a solved tensor's bytes."""
+        content = self.raw(solved)
+        if xxhash.xxh3_64_hexdigest(content.data) != solved.digest:
+            raise DamagedError(solved.location)
+        return content
 
     def array(self, tensor: Stored) -> np.ndarray:
         return self.raw(tensor).view(tensor.dtype).reshape(tensor.shape)

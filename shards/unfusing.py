@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import onnx_ir as ir
 
 from shards.editing import Editor
-from shards.graph import OTHER_NAMES, ROW_BYTES, is_standard, name_of
+from shards.graph import OTHER_NAMES, ROW_BYTES, is_fed, is_standard, name_of
 
 
 def unfuse(model: ir.Model) -> None:
@@ -13,7 +13,7 @@ def unfuse(model: ir.Model) -> None:
     editor = Editor(model)
     for node in [node for node in model.graph if is_standard(node, "MatMul")]:
         activation, whole = node.inputs
-        tensor = whole.const_value if whole and len(whole.uses()) == 1 else None
+        tensor = whole.const_value if whole and len(whole.uses()) == 1 and not is_fed(whole) else None
         if whole is None or not isinstance(tensor, ir.ExternalTensor) or len(tensor.shape) != 2:
             continue
         (k, n), item = tensor.shape.numpy(), tensor.dtype.bitwidth // 8

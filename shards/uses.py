@@ -2,19 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from shards.coverage import fits_qattention, operator_of
-from shards.graph import SHAPE_READERS, ancestry, constant_behind, is_standard, name_of, swaps_axes
+from shards.graph import SHAPE_READERS, ancestry, constant_behind, is_fed, is_standard, name_of, swaps_axes
 from shards.interface import token_inputs
 from shards.scheme import Scheme
 
 WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 EXPERT_MATRICES = (2, 4, 6)  # MoE's inputs
 EXPERT_DOWN = 4
+# What these make of token ids is no longer ids. RoBERTa counts its positions so.
+COUNTING = ("CumSum", "Equal", "Greater", "Less")
 ADDERS = ("Add", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 
 
@@ -27,6 +29,7 @@ class Use:
     matrix: ir.Value
     transposed: bool
     activation: ir.Value | None
+    dtype: ir.DataType  # in which the node gets the matrix, after any Cast
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -86,38 +89,42 @@ def _readings(
     positions: dict[ir.Node, int],
     scheme: Scheme | None,
 ) -> Iterator[Use | str]:
-    """Each reading of a constant, seen through Transpose and Identity."""
+    """Each reading of a constant, seen through Transpose, Identity and Cast."""
     rank = len(tensor.shape)
+    if is_fed(constant):
+        yield "it is the default of an input, such as a LoRA adapter's, that can still be fed"
+        return
     if rank < 2:
         yield "it is a vector, such as a norm's weight or a bias"
         return
     if tensor.dtype not in WEIGHT_TYPES:
         yield f"the quantized operators do not take {tensor.dtype.name}"
         return
-    pending = [(constant, False)]
+    pending = [(constant, False, tensor.dtype)]
     while pending:
-        value, flipped = pending.pop()
+        value, flipped, dtype = pending.pop()
         if value.is_graph_output():
             yield "it is an output of the graph"
         for node, index in value.uses():
             if node not in positions:
                 yield "it is used inside a loop or a branch that depends on the data"
             elif rank == 3 and node.op_type == "MoE" and index in EXPERT_MATRICES:
-                yield Use(node, positions[node], constant, True, node.inputs[0])
+                yield Use(node, positions[node], constant, True, node.inputs[0], dtype)
             elif scheme and index == 1 and node.op_type in ("Conv", "Attention") and operator_of(node):
                 yield _obstacle(node, tensor, flipped, scheme) or Use(
-                    node, positions[node], constant, rank > 2, node.inputs[0]
+                    node, positions[node], constant, rank > 2, node.inputs[0], dtype
                 )
             elif rank > 2 and not (scheme and is_standard(node, "Identity")):
                 yield "it is neither a 2-D matrix nor the experts of an MoE node"
             elif is_standard(node, "Identity") or swaps_axes(node):
-                pending.append((node.outputs[0], flipped != swaps_axes(node)))
+                pending.append((node.outputs[0], flipped != swaps_axes(node), dtype))
+            elif is_standard(node, "Cast") and (target := node.attributes.get_int("to")) in WEIGHT_TYPES:
+                pending.append((node.outputs[0], flipped, ir.DataType(target)))
             elif index == 1 and _is_product(node):
-                yield Use(
-                    node, positions[node], constant, flipped != bool(node.attributes.get_int("transB")), node.inputs[0]
-                )
+                transposed = flipped != bool(node.attributes.get_int("transB"))
+                yield Use(node, positions[node], constant, transposed, node.inputs[0], dtype)
             elif index == 0 and _is_token_lookup(node, tokens):
-                yield Use(node, positions[node], constant, not flipped, None)
+                yield Use(node, positions[node], constant, not flipped, None, dtype)
             else:
                 yield f"it is input {index} of {node.op_type}, not a matrix that multiplies an activation"
 
@@ -142,11 +149,25 @@ def _is_product(node: ir.Node) -> bool:
 
 
 def _is_token_lookup(node: ir.Node, tokens: set[ir.Value]) -> bool:
+    return _looks_up_by(node, tokens, but_not_through=(*SHAPE_READERS, *COUNTING))
+
+
+def counted_tables(graph: ir.Graph) -> list[ir.Value]:
+    """The position tables whose rows are found by counting the tokens that are not padding, as RoBERTa's are."""
+    tokens, tables = set(token_inputs(graph)), []
+    for table in graph.initializers.values():
+        lookups = (node for node, index in table.uses() if index == 0)
+        if any(_looks_up_by(node, tokens, SHAPE_READERS) and not _is_token_lookup(node, tokens) for node in lookups):
+            tables.append(table)
+    return tables
+
+
+def _looks_up_by(node: ir.Node, tokens: set[ir.Value], but_not_through: Collection[str]) -> bool:
     if not is_standard(node, "Gather") or node.attributes.get_int("axis") or node.inputs[1] is None:
         return False
 
-    def is_shape(value: ir.Value) -> bool:
+    def stops(value: ir.Value) -> bool:
         producer = value.producer()
-        return producer is not None and producer.op_type in SHAPE_READERS
+        return producer is not None and producer.op_type in but_not_through
 
-    return bool(tokens & ancestry([node.inputs[1]], stops=is_shape))
+    return bool(tokens & ancestry([node.inputs[1]], stops))

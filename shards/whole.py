@@ -14,7 +14,7 @@ from shards.sessions import explained, open_session
 from shards.views import ENCODER, ENCODER_STATES
 
 Cache = dict[str, np.ndarray]
-BY_TOKEN = ("tokens", "mask", "positions", "zeros")
+BY_TOKEN = ("tokens", "embeddings", "mask", "positions", "zeros")
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,8 @@ class WholeModel:
                 # An encoder's cache is made once; later steps return it empty.
                 new = zip(caches, presents, strict=True)
                 stretch.past.update((name, cache) for name, cache in new if cache.size or not stretch.start)
+        if self.decoder.selections:  # perhaps the last token's alone
+            return [logits.reshape(-1, logits.shape[-1]) for logits, *_ in results]
         return [by_token(logits, len(part)) for (logits, *_), part in zip(results, parts, strict=True)]
 
     def outputs(self, sample: np.ndarray) -> dict[str, np.ndarray]:
@@ -95,15 +97,16 @@ class WholeModel:
         """The logits at a sample's last token, from a cache of those before it; None if it cannot step so."""
         decoder = self.decoder
         own = [spec for spec in decoder.inputs if spec.name in self._inputs and spec.role in BY_TOKEN]
-        if not self.steps or not own or any(isinstance((spec.shape or (0,))[-1], int) for spec in own):
-            return None
-        if (length := sample[own[0].name].shape[-1]) < 2:
+        axes = {spec.name: 1 if spec.role == "embeddings" else -1 for spec in own}  # along which the tokens lie
+        if not self.steps or not own or any(isinstance((spec.shape or (0,))[axes[spec.name]], int) for spec in own):
             return None
         feeds = decoder.feeds(sample, self._inputs) | self._encoded(sample, 0)
-        before = {spec.name: feeds[spec.name][:, :-1] for spec in own}
+        if (length := feeds[own[0].name].shape[axes[own[0].name]]) < 2 or decoder.named("kept"):
+            return None
+        before = {name: feeds[name].take(range(length - 1), axis) for name, axis in axes.items()}
         (presents,) = self._session.run([*decoder.caches.values()], [feeds | before])
         feeds |= decoder.feeds(sample, self._inputs, dict(zip(decoder.caches, presents, strict=True)), length - 1)
-        last = {spec.name: feeds[spec.name][:, -1:] for spec in own if spec.role != "mask"}
+        last = {spec.name: feeds[spec.name].take([-1], axes[spec.name]) for spec in own if spec.role != "mask"}
         ((logits,),) = self._session.run([decoder.output], [feeds | last])
         return logits[:, -1]
 

@@ -14,6 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline import Job, quantize
+from pipeline.data.samples import choose_samples
+from pipeline.models.finding import find_model
+from pipeline.models.source import open_source
+from pipeline.planning.plan import Planner
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "pipeline"]
@@ -26,6 +30,15 @@ def run(model, output, calibration=None, **settings):
     return quantize(Job(model, output, calibration, **{"executor": "process"} | settings), quiet=True)
 
 
+def chosen(model, data, **settings):
+    job = Job(model, "unused", data, **{"validate": False} | settings)
+    source = open_source(*find_model(job.model)[:2])
+    planner = Planner(job, source)
+    samples = choose_samples(job, source, planner.decoder, planner.vocabulary, True)
+    own_gate = samples.gate_sets[0].rows if samples.gate_sets else []
+    return [row.tolist() for row in samples.calibration], [row.tolist() for row in own_gate]
+
+
 def cli(*words, env=None, **options):
     command = [*COMMAND, *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | (env or {}), **options)
@@ -34,6 +47,17 @@ def cli(*words, env=None, **options):
 def write_rows(path, rows, column="input_ids", **more):
     pq.write_table(pa.table({column: rows} | more), path)
     return path
+
+
+def write_files(folder, contents):
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def session(model, optimized=True):

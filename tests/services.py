@@ -147,6 +147,17 @@ class Cluster:
                     found += [process] * " ".join(process.cmdline()).startswith("ray::Agent")
         return found
 
+    def freeze_a_busy_worker(self):
+        """One that is in the middle of a task, and cannot now finish it. None if all are idle."""
+        for worker in self.workers():
+            with suppress(psutil.NoSuchProcess):
+                worker.suspend()
+                wait_for(lambda worker=worker: worker.status() == psutil.STATUS_STOPPED)
+                if " ".join(worker.cmdline()).startswith("ray::Agent.run"):
+                    return worker
+                worker.resume()
+        return None
+
     def _answer(self):
         return json.loads(
             next(line for line in self._host.stdout if line.startswith("answer ")).removeprefix("answer ")

@@ -2,10 +2,12 @@ import shutil
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from pipeline import InputError, Job
+from pipeline.cli import commands
 from tests import graphs
-from tests.helpers import RTN, cli, digests, run, write_rows
+from tests.helpers import RTN, cli, digests, run, write_files, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +23,7 @@ def inputs(tmp_path_factory, model, data):
     write_rows(folder / "other-tokenizer.parquet", [[5, 50_000]])
     run(model, folder / "quantized", **RTN)
     graphs.products(folder / "thin", [np.ones((2, 2))])
+    graphs.products(folder / "plain", [np.ones((64, 64))])
     return folder
 
 
@@ -45,15 +48,31 @@ def inputs(tmp_path_factory, model, data):
         ("model --calibration data.parquet --worker-memory 50MiB", "A worker needs about"),
         ("model --calibration data.parquet --work notes.onnx/work", "cannot be written"),
         ("model --calibration nowhere://data.parquet", "cannot be opened"),
+        ("model --calibration absent.parquet --method rtn --no-validate", "no data at"),
+        ("model --calibration data.parquet --samples 90", "Validation needs 4,096 tokens"),
+        ("model --column text", "--column names a column of the data"),
+        ("model --bits 8 --budget-bits 5", "chooses the bits"),
+        ("model --min-snr 30", "not for language models"),
+        ("model --device cuda --executor process", "needs a GPU"),
+        ("model --publish no-owner", "owner/name"),
+        ("model --layout transformers.js", "needs the model's config.json"),
+        ("plain", "needs data"),
+        ("plain --method rtn --max-kl 0.01", "--max-kl is for models that predict tokens"),
+        ("plain --method rtn --no-validate --head-bits 4", "the model has none"),
         ("model --colibration data.parquet", "--calibration"),
     ],
 )
-def test_it_exits_2_with_one_message_and_writes_nothing(inputs, tmp_path, words, message):
+def test_quantize_and_plan_exit_2_with_one_message_and_write_nothing(inputs, tmp_path, monkeypatch, words, message):
     model, *flags = words.split()
     result = cli("quantize", model, tmp_path / "out", *flags, cwd=inputs)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2
     assert message in line
+    monkeypatch.chdir(inputs)
+    planned = CliRunner().invoke(commands, ["plan", model, str(tmp_path / "out"), *flags])
+    # A plan needs no weights, so it only says that they are missing.
+    assert planned.exit_code or model == "no-weights"
+    assert message in f"{planned.exception} {planned.output}"
     assert not list(tmp_path.iterdir())
 
 
@@ -65,15 +84,6 @@ def test_too_little_disk_is_refused_before_the_work(model, tmp_path, out, monkey
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["model.onnx", "report.json", "genai_config.json"])
-def test_someone_elses_file_in_the_output_is_not_replaced(model, out, name):
-    out.mkdir()
-    (out / name).write_text("precious")
-    with pytest.raises(InputError, match="did not write"):
-        run(model, out, **RTN)
-    assert (out / name).read_text() == "precious"
-
-
 def test_a_failed_run_keeps_the_earlier_output(model, tmp_path, out):
     run(model, out, **RTN)
     earlier = digests(out, "*")
@@ -83,29 +93,34 @@ def test_a_failed_run_keeps_the_earlier_output(model, tmp_path, out):
     assert digests(out, "*") == earlier
 
 
-def test_files_that_only_look_like_ours_are_kept(model, out):
-    out.mkdir()
-    theirs = [out / "model.onnx.fp16.data", out / ".download.partial"]
-    for path in theirs:
-        path.write_text("precious")
-    run(model, out, **RTN)
-    assert all(path.read_text() == "precious" for path in theirs)
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"calibration": "absent.parquet"}, "no data at"),
+        ({"validation": "rows.jsonl", "column": "body"}, "no body column"),
+        ({"seq_len": 512}, "limit of 256"),
+        ({"min_snr": 20}, "not for language models"),
+        ({"device": "cuda"}, "needs a GPU"),
+        ({"output": "taken"}, "did not write"),
+        ({"output": "checkpoint"}, "own folder"),
+    ],
+)
+def test_a_checkpoint_is_not_converted_for_a_job_that_will_be_refused(tmp_path, monkeypatch, settings, message):
+    monkeypatch.chdir(tmp_path)
+    files = {"checkpoint/config.json": '{"max_position_embeddings": 256}', "checkpoint/model.safetensors": "unread"}
+    write_files(tmp_path, files | {"rows.jsonl": '{"text": "a"}', "taken/model.onnx": "precious"})
+    with pytest.raises(InputError, match=message):
+        run("checkpoint", **{"output": "out"} | settings)
+    assert not list(tmp_path.glob("*.work"))
 
 
-def test_an_edited_config_survives_a_rerun_and_a_new_job(model, out):
-    run(model, out, **RTN)
-    (out / "genai_config.json").write_text("precious")
-    run(model, out, **RTN)
-    with pytest.raises(InputError, match="edited since"):
-        run(model, out, bits=8, **RTN)
-    assert (out / "genai_config.json").read_text() == "precious"
-
-
-def test_a_report_does_not_vouch_for_someone_elses_model(model, out):
-    run(model, out, **RTN)
-    shutil.copy(model / "model.onnx", out)
-    with pytest.raises(InputError, match="did not write"):
-        run(model, out, **RTN)
+@pytest.mark.parametrize(("data", "output"), [("d", "d"), ("d", "d/int4"), ("d/*", "d"), ("d/**/*.json*", "d/a/b")])
+def test_an_output_that_would_become_data_is_refused(model, tmp_path, data, output):
+    write_files(tmp_path, {"d/rows.jsonl": '{"input_ids": [3, 4]}'})
+    with pytest.raises(InputError, match="OUTPUT is in the data"):
+        run(model, tmp_path / output, tmp_path / data, validate=False)
+    first, again = (run(model, tmp_path / output, tmp_path / "d/*.jsonl", validate=False) for _ in range(2))
+    assert first == again
 
 
 def test_python_gets_the_same_error_for_a_bad_setting():

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 from pipeline import InputError, Job
 from pipeline.data.builtin import TEXT_FOLDER
 from pipeline.data.samples import choose_samples
-from pipeline.models.finding import find_graphs
+from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
 from pipeline.planning.plan import Planner
 from shards.decoder import SCORED, is_marked, token_ids
@@ -28,7 +28,7 @@ def speaker(tmp_path_factory):
 
 
 def chosen(model, data=None, **settings):
-    job, source = Job(model, "unused", data, **settings), open_source(*find_graphs(str(model)))
+    job, source = Job(model, "unused", data, **settings), open_source(*find_model(str(model))[:2])
     planner = Planner(job, source)
     return choose_samples(job, source, planner.decoder, planner.vocabulary, True)
 

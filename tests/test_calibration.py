@@ -73,9 +73,28 @@ def test_an_infinite_activation_names_the_weight_and_the_sample(tmp_path, out):
     table = graphs.Builder().table(64)
     table[9, 0] = np.inf
     data = write_rows(tmp_path / "d.parquet", [[3, 4], [5, 6], [7, 9], [3, 5]])
-    with pytest.raises(InputError, match=r"sample 3 makes the input of 'w' \(shard 1\)"):
+    with pytest.raises(InputError, match=r"'table' holds NaN or infinite.*sample 3 makes the input of 'w' \(shard 1\)"):
         run(one_site(tmp_path / "m", table), out, data, head_bits="float", validate=False)
     assert not out.exists()
+
+
+def test_a_sample_that_overflows_sound_weights_is_blamed(tmp_path, out):
+    table = graphs.Builder().table(64)
+    table[9, 0] = 1e30
+    data = write_rows(tmp_path / "d.parquet", [[3, 4], [5, 6], [7, 9], [3, 5]])
+    with pytest.raises(InputError, match=r"^Calibration sample 3 makes the input of 'w'.*Remove that sample"):
+        run(one_site(tmp_path / "m", table), out, data, head_bits="float", validate=False)
+
+
+@pytest.mark.parametrize("settings", [{}, {"schedule": "sequential"}, {"method": "static"}, {"method": "smoothquant"}])
+def test_a_nan_in_a_weight_is_blamed_on_the_weight(tmp_path, data, out, settings):
+    def spoiled(b, x):
+        W = b.matrix(64, 64)
+        W[3, 3] = np.nan
+        return b.linear(b.op("Tanh", b.op("MatMul", x, b.constant(W, "spoiled"))), 64, 64)
+
+    with pytest.raises(InputError, match="The weight 'spoiled' holds NaN"):
+        run(graphs.token_model(tmp_path / "m", spoiled), out, data, **SHORT, **settings)
 
 
 def test_feeds_are_derived_from_token_ids_and_a_cached_step_is_checked(tmp_path, data, out):

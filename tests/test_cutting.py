@@ -3,7 +3,7 @@ import pytest
 
 from algorithms.device import CPU
 from pipeline import Job
-from pipeline.models.finding import find_graphs
+from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
 from pipeline.planning.costs import Workload
 from pipeline.planning.plan import Planner
@@ -17,7 +17,7 @@ AMPLE, NONE = 2**50, 0
 
 
 def planned(folder, memory, **settings):
-    source = open_source(*find_graphs(str(folder)))
+    source = open_source(*find_model(str(folder))[:2])
     return source, Planner(Job(folder, "unused", **settings), source).plan(Workload(512, 512, 64), memory)
 
 
@@ -65,7 +65,9 @@ def test_shards_of_a_model_over_2_gib_hold_references_only(tmp_path):
 def test_layers_cut_to_fit_memory_give_the_same_quality(tmp_path, data):
     model = graphs.decoder(tmp_path / "m", layers=2, inner=1024)
     whole = run(model, tmp_path / "whole", data, **SHORT)
-    limit = Planner(Job(model, "unused"), open_source(*find_graphs(str(model)))).plan(Workload(1024, 4096, 128), AMPLE)
+    limit = Planner(Job(model, "unused"), open_source(*find_model(str(model))[:2])).plan(
+        Workload(1024, 4096, 128), AMPLE
+    )
     cut = run(model, tmp_path / "cut", data, worker_memory=limit.worker_bytes - 1, **SHORT)
     assert len(cut.shards) > len(whole.shards)
     rows = graphs.token_rows(8, 128, seed=5)

@@ -12,27 +12,14 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from pipeline import InputError, Job
+from pipeline import InputError
 from pipeline.data import text_records
 from pipeline.data.batches import in_batches
-from pipeline.data.samples import choose_samples
-from pipeline.models.finding import find_graphs
-from pipeline.models.source import open_source
-from pipeline.planning.plan import Planner
 from tests import graphs
-from tests.helpers import decoded, digests, relative_error, run, write_rows
+from tests.helpers import chosen, decoded, digests, relative_error, run, write_rows
 
 ROWS = [row[: 5 + 3 * index] for index, row in enumerate(graphs.token_rows(12, 64))]
 LINES = [json.dumps({"input_ids": row}) for row in ROWS]
-
-
-def chosen(model, data, **settings):
-    job = Job(model, "unused", data, **{"validate": False} | settings)
-    source = open_source(*find_graphs(job.model))
-    planner = Planner(job, source)
-    samples = choose_samples(job, source, planner.decoder, planner.vocabulary, True)
-    own_gate = samples.gate_sets[0].rows if samples.gate_sets else []
-    return [row.tolist() for row in samples.calibration], [row.tolist() for row in own_gate]
 
 
 @pytest.fixture

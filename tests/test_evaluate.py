@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from algorithms.device import CPU
 from pipeline import InputError, JobError
 from pipeline.data.tokens import Tokenization
-from pipeline.models.finding import find_graphs
+from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
 from pipeline.planning.plan import decoder_of
 from pipeline.scoring import evaluation
@@ -62,7 +62,7 @@ def theirs(original, tmp_path_factory):
 
 
 def opened(folder):
-    source = open_source(*find_graphs(str(folder)))
+    source = open_source(*find_model(str(folder))[:2])
     decoder = decoder_of(source.load()[0], source)
     return WholeModel.load([folder / "model.onnx"], decoder, CPU, 1), Tokenization(source, decoder, None, None)
 

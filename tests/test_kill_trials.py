@@ -1,29 +1,35 @@
 """Kill a worker, a node or the driver at a seeded moment, on a real cluster with everything on S3.
 
-`pytest tests/test_kill_trials.py --trials 20 -s` runs every victim in every stage.
+`pytest tests/test_kill_trials.py --trials 19 -s` runs every victim in every stage.
 """
 
 import os
 import random
+import signal
 import subprocess
 import time
-from contextlib import suppress
+from functools import cache
 
-import psutil
 import pytest
 
 from tests import graphs
-from tests.helpers import COMMAND, cli, write_rows
+from tests.helpers import COMMAND, cli, wait_for, write_rows
 
 VICTIMS = ("worker", "node", "driver")
-# The log line that opens each stage. The numbers of stages and of victims share no factor, so all pairs come up.
+JOBS = {"parallel": [], "sequential": ["--schedule", "sequential"], "mixed": ["--budget-bits", "5"]}
+# Each stage, with a job that has it and the log line that opens it.
 STAGES = {
-    "quantizing": "Quantizing: 0/",
-    "validating": "Validating: 0/",
-    "stitching": "Stitching: 0/",
-    "decoding": "Decoding: 0/",
-    "delivering": "Decoding: 1/",
+    "quantizing": ("parallel", "Quantizing: 0/"),
+    "correcting": ("sequential", "Correcting: 0/"),
+    "weighing": ("mixed", "Weighing: 0/"),
+    "validating": ("parallel", "Validating: 0/"),
+    "stitching": ("parallel", "Stitching: 0/"),
+    "decoding": ("parallel", "Decoding: 0/"),
+    "delivering": ("parallel", "Decoding: 1/"),
 }
+# The first three have each victim and each job. Only the driver delivers.
+TRIALS = [(VICTIMS[(at + turn) % 3], stage) for turn in range(3) for at, stage in enumerate(list(STAGES)[:-1])]
+TRIALS.append(("driver", "delivering"))
 
 
 def pytest_generate_tests(metafunc):
@@ -33,59 +39,65 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="module")
 def inputs(s3, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trials")
-    data = write_rows(folder / "d.parquet", graphs.token_rows(24, 512))
-    return s3.folder(model=graphs.decoder(folder / "m", layers=6, hidden=256, inner=1024), data=data)
+    data = write_rows(folder / "d.parquet", graphs.token_rows(16, 512))
+    return s3.folder(model=graphs.decoder(folder / "m", layers=3, hidden=128, inner=512), data=data)
 
 
-def words(inputs, output):
-    return ["quantize", f"{inputs}/model", output, "--calibration", f"{inputs}/data", "--samples", "16"]
+def words(inputs, output, job):
+    return ["quantize", f"{inputs}/model", output, "--calibration", f"{inputs}/data", "--samples", "8", *JOBS[job]]
 
 
-def start(cluster, inputs, output):
+def start(cluster, arguments):
     environment = os.environ | cluster.environment
     return subprocess.Popen(
-        [*COMMAND, *words(inputs, output)], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        [*COMMAND, *arguments], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
 
 
 @pytest.fixture(scope="module")
 def clean_run(cluster, s3, inputs):
-    """The digests of an undisturbed run, and how long each of its stages took."""
-    with start(cluster, inputs, f"{inputs}/clean") as job:
-        lines = [(line, time.monotonic()) for line in job.stdout]
-    assert job.returncode == 0, lines
-    starts = {stage: next(at for line, at in lines if opening in line) for stage, opening in STAGES.items()}
-    ends = [*starts.values(), next(at for line, at in lines if line.startswith("Size"))]
-    return s3.digests(f"{inputs}/clean"), {
-        stage: min(end for end in ends if end > at) - at for stage, at in starts.items()
-    }
+    """For a job: the digests of an undisturbed run, and when each line of its log came."""
+
+    @cache
+    def of(job):
+        with start(cluster, words(inputs, f"{inputs}/clean-{job}", job)) as process:
+            lines = [(line, time.monotonic()) for line in process.stdout]
+        assert process.returncode == 0, lines
+        return s3.digests(f"{inputs}/clean-{job}"), lines
+
+    return of
+
+
+def length_of(stage, lines):
+    opening = STAGES[stage][1]
+    started = next(at for line, at in lines if opening in line)
+    ends = (at for line, at in lines if at > started and (": 0/" in line or line.startswith("Size")))
+    return next(ends) - started
 
 
 def test_the_model_is_that_of_a_clean_run(cluster, s3, inputs, clean_run, seed):
-    expected, lengths = clean_run
-    draw, output = random.Random(seed), f"{inputs}/trial-{seed}"
-    victim, stage = VICTIMS[seed % len(VICTIMS)], list(STAGES)[seed % len(STAGES)]
-    with start(cluster, inputs, output) as job:
-        next(line for line in job.stdout if STAGES[stage] in line)
-        time.sleep(delay := draw.uniform(0, 0.5) * lengths[stage])
-        assert job.poll() is None
+    victim, stage = TRIALS[seed % len(TRIALS)]
+    (job, opening), output = STAGES[stage], f"{inputs}/trial-{seed}"
+    expected, lines = clean_run(job)
+    with start(cluster, words(inputs, output, job)) as process:
+        next(line for line in process.stdout if opening in line)
+        time.sleep(delay := random.Random(seed).uniform(0, 0.3) * length_of(stage, lines))
         if victim == "driver":
-            job.kill()
-        elif victim == "node":
-            cluster.kill_node(draw.choice(cluster.raylets))
-            cluster.add_node()
+            process.kill()
         else:
-            # By the time of delivery the workers may have been let go.
-            for worker in draw.sample(workers := cluster.workers(), 1 if stage != "delivering" else len(workers)):
-                with suppress(psutil.NoSuchProcess):
-                    worker.kill()
-        log = job.stdout.read()
+            worker = wait_for(cluster.freeze_a_busy_worker, seconds=30)
+            if victim == "node":
+                cluster.kill_node(worker.ppid())
+                cluster.add_node()
+            else:
+                worker.kill()
+        log = process.stdout.read()
     if victim == "driver":
-        job = cli(*words(inputs, output), env=cluster.environment)
-        log = job.stderr
-    print(
-        f"\n{victim} killed {delay:.2f} s into {stage}:",
-        *(line for line in log.splitlines() if "again" in line or "Resum" in line),
-    )
-    assert job.returncode == 0, log
+        assert process.returncode == -signal.SIGKILL and "Size" not in log
+        process = cli(*words(inputs, output, job), env=cluster.environment)
+        assert "Nothing to do" not in process.stderr or stage == "delivering"
+    else:
+        assert "will run again" in log
+    print(f"\n{victim} killed {delay:.2f} s into {stage}")
+    assert process.returncode == 0, log
     assert s3.digests(output) == expected

@@ -14,7 +14,7 @@ from pipeline import GateError, InputError, Job, package, publish
 from pipeline.data.batches import in_batches
 from pipeline.data.samples import choose_samples
 from pipeline.display import summary_lines
-from pipeline.models.finding import find_graphs
+from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
 from pipeline.planning.plan import Planner
 from tests.helpers import digests, run, session, write_rows
@@ -155,7 +155,7 @@ def test_samples_are_not_held_in_memory(tmp_path):
     nodes = [("MatMul", "x w", "y", {})]
     model = save(tmp_path / "model", nodes, [("x", 1, ["batch", 1024, 64])], {"y": None}, drawn(w=(64, 64)))
     feeds = ({"x": np.full((1024, 64), number, np.float32)} for number in range(256))
-    job, source = Job(model, "out", feeds, samples=256, validate=False), open_source(*find_graphs(str(model)))
+    job, source = Job(model, "out", feeds, samples=256, validate=False), open_source(*find_model(str(model))[:2])
     decoder = Planner(job, source).decoder
     tracemalloc.start()
     try:

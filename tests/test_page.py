@@ -104,7 +104,7 @@ def test_a_users_page_among_the_failed_reports_is_kept(model, out):
     run(model, out, **RTN)
     (out / "failed").mkdir()
     (out / "failed/report.html").write_text("precious")
-    with pytest.raises(GateError, match=r"failed/report\.json"):
+    with pytest.raises(InputError, match=r"failed/report\.html that shardquant did not write"):
         run(model, out, method="rtn", max_kl=1e-6)
-    run(model, out, method="rtn")
+    run(model, out, bits=8, **RTN)
     assert [path.read_text() for path in (out / "failed").iterdir()] == ["precious"]

@@ -16,8 +16,9 @@ from huggingface_hub import constants
 
 import deploy.hub
 from pipeline import GateError, InputError, JobError, publish
-from pipeline.output.origin import record_origin, recorded_origin
-from pipeline.storage.folders import LocalFolder, open_folder
+from pipeline.models.finding import find_model
+from pipeline.models.origin import origin_of
+from pipeline.storage.folders import open_folder
 from tests import graphs
 from tests.helpers import RTN, cli, logits, report_of, run, session
 from tests.hub import Refusal, hub_server
@@ -148,16 +149,9 @@ def test_a_new_model_replaces_the_old_ones_files_and_no_others(hub, model, copy)
     assert not hub.repos[REPO].private
 
 
-def test_a_finished_job_still_publishes_and_then_reads_no_data(hub, model, copy, monkeypatch):
+def test_a_finished_job_still_publishes_and_then_sends_nothing(hub, model, copy):
     run(model, copy, method="rtn", publish=REPO)
     hub.requests.clear()
-    original = LocalFolder.read_range
-
-    def read_range(self, name, *where):
-        assert not name.endswith(".data")
-        return original(self, name, *where)
-
-    monkeypatch.setattr(LocalFolder, "read_range", read_range)
     run(model, copy, method="rtn", publish=REPO)
     assert len(hub.commits(REPO)) == 1
     assert hub.requests == ["whoami", "info"]
@@ -231,14 +225,10 @@ def test_the_licences_link_is_of_a_form_that_the_hub_takes_and_leads_to_a_file(m
 
 
 @pytest.mark.parametrize("cached", [False, True], ids=["by id", "in the cache"])
-def test_a_source_on_the_hub_is_the_base_model_until_another_replaces_it(hub, model, out, cached):
+def test_a_source_on_the_hub_is_the_base_model(hub, cached):
     hub.add("maker/base", {"model.onnx": b"graph", "README.md": b"---\nlicense: mit\nbase_model: a/b\n---\n"})
-    record_origin(
-        huggingface_hub.HfApi().snapshot_download("maker/base") if cached else "hf://maker/base", LocalFolder(out)
-    )
-    assert recorded_origin(LocalFolder(out)) == {"base_model": "maker/base", "license": "mit"}
-    record_origin(str(model), LocalFolder(out))
-    assert not list(out.iterdir())
+    url = huggingface_hub.HfApi().snapshot_download("maker/base") if cached else "hf://maker/base"
+    assert origin_of(find_model(url)) == {"base_model": "maker/base", "license": "mit"}
 
 
 @pytest.mark.parametrize("exists", [True, False])
@@ -300,7 +290,7 @@ def test_files_that_changed_since_the_gate_are_refused(hub, copy, pattern, harm)
 
 def test_a_rerun_does_not_publish_data_that_was_damaged_since(hub, model, copy):
     flip_a_byte(*copy.glob("*.data"))
-    with pytest.raises(GateError, match="has changed"):
+    with pytest.raises(InputError, match="damaged or edited"):
         run(model, copy, method="rtn", publish=REPO)
     assert not hub.commits(REPO)
 

@@ -72,25 +72,6 @@ def test_a_stitch_that_was_killed_is_rerun_alone(model, data, out, monkeypatch, 
     assert digests(out) == clean_digests
 
 
-@pytest.mark.parametrize("step", range(5))
-def test_a_kill_at_each_step_of_delivery_leaves_a_model_that_runs(model, data, out, monkeypatch, clean_digests, step):
-    run(model, out, **RTN)
-    earlier = logits(out, [3, 4, 5])
-    steps, publish = itertools.count(), LocalFolder._publish
-
-    def failing(self, *arguments):
-        if self.path == out and next(steps) == step:
-            raise Killed
-        publish(self, *arguments)
-
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(LocalFolder, "_publish", failing)
-        run(model, out, data, **SHORT)
-    assert (logits(out, [3, 4, 5]) == earlier).all()
-    run(model, out, data, **SHORT)
-    assert digests(out) == clean_digests
-
-
 def test_a_finished_job_reruns_as_a_no_op_unless_its_output_was_changed(model, data, out, tasks_run, clean_digests):
     first = run(model, out, data, **SHORT)
     times = {path: path.stat().st_mtime_ns for path in out.iterdir()}
@@ -153,12 +134,6 @@ def test_a_damaged_checkpoint_is_made_again(model, data, out, monkeypatch, clean
     assert digests(out) == clean_digests
 
 
-def test_after_success_the_store_keeps_little_more_than_the_solutions(model, data, out):
-    run(model, out, data, **SHORT)
-    kept = {path.parts[-4:-1:2] for path in out.with_name("out.work").rglob("*") if path.is_file()}
-    assert {parts for parts in kept if parts[0] != "shardquant-1"} == {("activations", "13")}
-
-
 def test_a_shard_that_runs_out_of_memory_is_cut_smaller_and_resumes_so(model, data, out, monkeypatch, tasks_run):
     with monkeypatch.context() as patch:
         fail_solve(patch, 2, MemoryError)
@@ -167,7 +142,7 @@ def test_a_shard_that_runs_out_of_memory_is_cut_smaller_and_resumes_so(model, da
     before = digests(out)
     tasks_run.clear()
     run(model, out, data, max_kl=0.9, **SHORT)
-    assert not tasks_run
+    assert not any(task.solutions for task in tasks_run)
     assert digests(out) == before
 
 

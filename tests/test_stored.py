@@ -4,11 +4,13 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from pipeline import Job, Report
 from pipeline.jobfile import read_settings
 from shards import solving
+from tests import recipes
 from tests.helpers import RTN, digests, run
 
 OLDER_GPTQ = ("0.1.0", "0.2.0", "0.3.0")
@@ -44,3 +46,12 @@ def test_its_gptq_shards_are_reused_unless_their_recipe_is_older(stored):
     shutil.rmtree(stored / "gptq")
     report = run(stored / "model", stored / "gptq", stored / "rows.parquet", validate=False)
     assert {shard.resumed for shard in report.shards} == {stored.name not in OLDER_GPTQ}
+
+
+@pytest.mark.parametrize("job", recipes.JOBS)
+def test_a_methods_bytes_change_only_with_its_recipe(tmp_path, job):
+    recorded = np.load(recipes.RECORDED)
+    assert recipes.key_of(job) in recorded, "The recipe is new. Record it with `python -m tests.recipes`."
+    # Another processor rounds a few near ties the other way.
+    same = np.isclose(recipes.sample_of(job, tmp_path), recorded[recipes.key_of(job)], rtol=1e-3, atol=0).mean(axis=1)
+    assert same.min() >= 0.98, "Raise the method's recipe in algorithms/methods.py, or stored shards would be reused."

@@ -64,7 +64,7 @@ class WeighingTask(ABC):
         return [runner.run(row[IDS], row, [IDS, NUMBERS, *self.shard.gives])[0] for row in rows]
 
     def solved_bytes(self, part: str, owner: str) -> np.ndarray:
-        return Reader(self.solutions).raw(self.tensors[result_key(part, owner)])
+        return Reader(self.solutions).checked(self.tensors[result_key(part, owner)])
 
     def _outputs(self, context: Context) -> Iterator[list[Row]]:
         reader, first = Reader(self.weights), list[Row]()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeline.data.conversations import Conversation
 from pipeline.models.source import TOKENIZER_FILE, Source
 from pipeline.settings import DEFAULT_TOKENS, GATE_TOKENS
 from shards.decoder import TOKENS, Decoder, marked, unmarked
@@ -43,6 +44,15 @@ class BuiltIn:
         with suppress(InputError):
             return _is_varied(self._held_back)
         return False
+
+    @property
+    def tokenizer_size(self) -> int:
+        return self._tokenization.tokenizer.get_vocab_size()
+
+    @property
+    def has_own_tokenizer(self) -> bool:
+        """One that reaches only half of the model's tokens was not made for it."""
+        return self.is_text and self.tokenizer_size > (self._vocabulary or 0) / 2
 
     def calibration_rows(self, count: int | None, shuffle: int | None) -> list[np.ndarray]:
         """By default, enough for a default calibration. There are fewer than `count` if the text runs out."""
@@ -87,12 +97,10 @@ class BuiltIn:
         return row
 
     def _conversation(self, messages: list[dict[str, Any]]) -> str:
-        """Some templates take no system message, some only content in parts, and a base model has no template."""
-        dialogue = [turn for turn in messages if turn["role"] != "system"]
-        in_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in dialogue]
-        for turns in (messages, dialogue, in_parts):
+        """Some templates take no system message, and a base model has no template."""
+        for turns in (messages, [turn for turn in messages if turn["role"] != "system"]):
             with suppress(InputError):
-                text = self._tokenization.chat.render(turns, LABEL)
+                text = self._tokenization.chat.render(Conversation(turns), LABEL)
                 if messages[-1]["content"] in text:
                     return text
         return "\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in messages)

@@ -16,8 +16,9 @@ from fsspec.utils import glob_translate
 from pipeline.data.arrow_records import read_arrow, read_parquet
 from pipeline.data.records import Columns, Reader, Records, from_python
 from pipeline.data.text_records import read_json, read_json_lines, read_table, read_text
+from pipeline.redaction import redacted
 from pipeline.settings import Data
-from pipeline.storage.folders import Folder, open_folder, redacted
+from pipeline.storage.folders import Folder, open_folder
 from shards.errors import InputError
 
 READERS: dict[str, Reader] = {
@@ -90,6 +91,14 @@ def find_files(url: str, formats: Collection[str]) -> tuple[Folder, list[str]]:
         )
     # A data set's test split sorts before its training split, and is the last that should be calibrated on.
     return folder, sorted(usable, key=lambda name: (not re.search(r"(^|/)train\b", name), name))
+
+
+def would_read(url: str, file: Folder) -> bool:
+    """Whether a file at that place would be taken for more of the data at `url`, which is a folder or a glob."""
+    data = open_folder(url)
+    if not re.search(r"[*?[]", data.label()) or data.listing():
+        return data.contains(file) and not LITTER.search(file.address.removeprefix(f"{data.address}/"))
+    return re.match(glob_translate(data.address), file.address) is not None
 
 
 def suffixes(name: str) -> tuple[str, str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.data.datafiles import read_records
 from pipeline.data.records import CONTENT, Columns, Record, as_array, listed, plain
-from pipeline.data.tokens import Tokenization
+from pipeline.data.tokens import PIECE_CHARACTERS, Tokenization
 from pipeline.models.source import Source
 from pipeline.settings import DEFAULT_SEQ_LEN, Data, Job
 from shards.decoder import Input
@@ -60,12 +60,19 @@ class InputColumns(Columns):
 class Feeding:
     def __init__(self, job: Job, source: Source, signature: Signature, vocabulary: int | None) -> None:
         self._signature, self._vocabulary = signature, vocabulary
-        self._inputs = sorted(signature.fed, key=lambda spec: (spec.role != "tokens", spec.role in DERIVED))
+        self._inputs = sorted(
+            signature.fed, key=lambda spec: (spec.role not in ("tokens", "embeddings"), spec.role in DERIVED)
+        )
         if not self._inputs:
             raise InputError("The model has no inputs to feed. Use --method rtn --no-validate.")
         self._first = self._inputs[0]
         self._columns = InputColumns(
-            named=job.column, token_input=self._first.name, tensors=True, inputs=tuple(self._inputs), labels=job.labels
+            named=job.column,
+            samples=job.samples or 0,
+            token_input=self._first.name,
+            tensors=True,
+            inputs=tuple(self._inputs),
+            labels=job.labels,
         )
         self._text = Tokenization(source, signature, vocabulary, None) if self._first.role == "tokens" else None
         self._longest = min(job.seq_len or DEFAULT_SEQ_LEN, signature.context_length or 2**31)
@@ -109,7 +116,7 @@ class Feeding:
         """The ids, padded if the graph's length is fixed, and how many of them are the text's."""
         length = (self._first.shape or ("?",))[-1]
         tokenization.tokenizer.enable_truncation(length if isinstance(length, int) else self._longest)
-        ids = tokenization.encoded(text, where)
+        ids = tokenization.encoded(text[:PIECE_CHARACTERS], where)
         padding = length - len(ids) if isinstance(length, int) else 0
         return np.pad(ids, (0, padding), constant_values=tokenization.pad or 0), len(ids)
 
@@ -142,9 +149,11 @@ class Feeding:
 
 
 def _derived(spec: Input, ids: np.ndarray, real: int | None) -> np.ndarray:
-    positions = np.broadcast_to(np.arange(ids.shape[-1]), ids.shape)
-    values = {"mask": positions < (real or ids.shape[-1]), "positions": positions, "zeros": 0 * positions}
-    return values[spec.role].astype(spec.dtype)
+    """`ids` may be embeddings."""
+    rows, length = ids.shape[:2]
+    positions = np.broadcast_to(np.arange(length), (rows, length))
+    values = {"mask": positions < (real or length), "positions": positions, "zeros": 0 * positions}
+    return spec.arranged(values[spec.role])
 
 
 def _fitted(given: Any, spec: Input, where: str) -> np.ndarray:

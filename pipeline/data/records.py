@@ -1,6 +1,6 @@
 """What every reader of data yields: records that hold only the columns in use, each with where it is."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -8,11 +8,19 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from pipeline.data.cells import TURNS, looks_like_a_list, parsed
 from shards.errors import InputError
 
 CONTENT, MASK = "content", "attention_mask"
+ANSWER, CONTEXT, SYSTEM, TOOLS = "the answer", "the context", "the system prompt", "the tools"
 USUAL_COLUMNS = ("input_ids", "text", "messages")
+TURN_COLUMNS = ("conversations", "conversation")
+# Where there is none of those, a prompt and its answer.
+PROMPT_COLUMNS = ("instruction", "prompt", "question", "query", "input")
+ANSWER_COLUMNS = ("output", "completion", "response", "answer", "chosen")
+CONTEXT_COLUMNS = ("input", "context")
 ROW_LIMIT = 16 * 2**20  # characters or ids
+MOST_STREAMED = 100_000  # rows from a Python iterator, beyond those that --samples asks for
 Record = dict[str, Any]
 Records = Iterator[tuple[str, Record]]
 
@@ -23,20 +31,57 @@ class Columns:
     token_input: str = "input_ids"
     other_inputs: tuple[str, ...] = ()
     tensors: bool = False  # whether numbers are wanted as arrays, not as lists
+    samples: int = 0  # that the job asks for
 
     @property
     def wanted(self) -> tuple[str, ...]:
-        return (plain(self.named),) if self.named else tuple(dict.fromkeys((plain(self.token_input), *USUAL_COLUMNS)))
+        """Those that can be the content."""
+        usual = dict.fromkeys((plain(self.token_input), *USUAL_COLUMNS, *TURN_COLUMNS, *PROMPT_COLUMNS))
+        return (plain(self.named),) if self.named else tuple(usual)
+
+    def are_among(self, names: Iterable[str]) -> bool:
+        """A prompt's column counts only beside an answer's."""
+        found = set(map(plain, names))
+        is_alone = not self.named and found.isdisjoint(ANSWER_COLUMNS) and not self.tensors
+        return bool(found & set(self.wanted) - set(PROMPT_COLUMNS if is_alone else ()))
 
     def choose(self, names: Iterable[str], where: str) -> dict[str, str]:
-        """The name of the content's column and those of any that hold a mask or another input."""
+        """The name of the content's column, and those of any that hold a mask, another input or more of a chat."""
         names = list(names)
-        content = next((name for name in self.wanted if name in map(plain, names)), None)
-        if content is None:
+
+        def first_of(spellings: Iterable[str]) -> str | None:
+            return next((name for name in spellings if name in map(plain, names)), None)
+
+        content = first_of(self.wanted)
+        roles = {CONTENT: content, MASK: MASK, SYSTEM: first_of(("system", "system_prompt")), TOOLS: "tools"}
+        if content in PROMPT_COLUMNS and not self.named:
+            context = first_of(name for name in CONTEXT_COLUMNS if name != content)
+            roles |= {ANSWER: first_of(ANSWER_COLUMNS), CONTEXT: context}
+        if content is None or roles.get(ANSWER, "") is None:
+            usual = self.wanted if self.named else dict.fromkeys((plain(self.token_input), *USUAL_COLUMNS))
             raise InputError(
-                f"{where} has no {' or '.join(self.wanted)} column, only {listed(names)}. Name one with --column."
+                f"{where} has no {' or '.join(usual)} column, only {listed(names)}. Name one with --column."
             )
-        return self.among(names, {CONTENT: content, MASK: MASK} | {name: name for name in self.other_inputs}, where)
+        named = {role: column for role, column in roles.items() if column}
+        return self.among(names, named | {name: name for name in self.other_inputs}, where)
+
+    def with_lists(self, record: Record, chosen: Mapping[str, str], where: str) -> Record:
+        """`record`, with the lists that were saved as text read back. `chosen` has the columns' names."""
+        for role, cell in record.items():
+            if not isinstance(cell, str) or not cell.strip() or role in (CONTEXT, SYSTEM):
+                continue
+            column = plain(chosen[role])
+            if role in (CONTENT, ANSWER):
+                holds_ids = column in (plain(self.token_input), "input_ids")
+                holds_turns = column in ("messages", *TURN_COLUMNS) and cell.lstrip().startswith("[")
+                # A prompt or its answer may well be numbers.
+                may_be_list = column != "text" and (ANSWER not in chosen or TURNS.match(cell) is not None)
+                is_list = holds_ids or holds_turns or (may_be_list and looks_like_a_list(cell, column))
+            else:
+                is_list = role == TOOLS or not (self.tensors or isinstance(record[CONTENT], str))
+            if is_list:
+                record[role] = parsed(cell, where)
+        return record
 
     @staticmethod
     def among(names: list[str], roles: dict[str, str], where: str) -> dict[str, str]:
@@ -77,11 +122,18 @@ def as_array(given: Any) -> np.ndarray | None:
 def from_python(feeds: Any, columns: Columns) -> Records:
     """From an iterable of feed dictionaries, or a reader with onnxruntime's `get_next()`."""
     items = takewhile(bool, iter(feeds.get_next, None)) if hasattr(feeds, "get_next") else feeds
+    rows = 0
     for number, item in enumerate(items, 1):
         where = f"The data's item {number}"
         if not isinstance(item, Mapping | str):
             raise InputError(f"{where} is a {type(item).__name__}. Yield dictionaries from input names to arrays.")
-        yield from ((where, row) for row in _unbatched(record_of(item, where, columns), where, columns))
+        batch = _unbatched(record_of(item, where, columns), where, columns)
+        if (rows := rows + max(1, len(batch))) > MOST_STREAMED + columns.samples and not isinstance(feeds, Sized):
+            raise InputError(
+                f"The data has given {rows:,} rows, and may never end. Too few were usable, or --shuffle is reading "
+                "them all. Pass a list, or an iterator that ends."
+            )
+        yield from ((where, row) for row in batch)
 
 
 def _unbatched(record: Record, where: str, columns: Columns) -> list[Record]:
@@ -90,7 +142,8 @@ def _unbatched(record: Record, where: str, columns: Columns) -> list[Record]:
     arrays = {role: array for role, value in record.items() if (array := as_array(value)) is not None}
     batch: dict[str, Any]
     if isinstance(content, list | tuple) and content and all(isinstance(text, str) for text in content):
-        batch = {CONTENT: content} | {role: np.atleast_1d(array) for role, array in arrays.items()}
+        texts = {role: value for role, value in record.items() if isinstance(value, list | tuple) and role != TOOLS}
+        batch = texts | {role: np.atleast_1d(array) for role, array in arrays.items()}
     elif columns.tensors or CONTENT not in arrays:
         return [record]
     elif arrays[CONTENT].ndim > 1:
@@ -108,4 +161,5 @@ def record_of(row: Any, where: str, columns: Columns) -> Record:
     """A row is a mapping from columns, or is the content itself."""
     if not isinstance(row, Mapping):
         return {CONTENT: row}
-    return {role: row[name] for role, name in columns.choose(row, where).items()}
+    chosen = columns.choose(row, where)
+    return columns.with_lists({role: row[name] for role, name in chosen.items()}, chosen, where)

@@ -3,10 +3,10 @@
 import heapq
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -16,11 +16,14 @@ from pipeline.data.builtin import BuiltIn
 from pipeline.data.spool import Example, Spool
 from pipeline.models.source import Source
 from pipeline.output.report import CalibrationData, GateData
+from pipeline.redaction import redacted
 from pipeline.settings import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, DEFAULT_TOKENS, GATE_SAMPLES, GATE_TOKENS, Data, Job
-from pipeline.storage.folders import redacted
 from shards.decoder import SCORED, Decoder, is_marked, token_ids, unmarked
 from shards.errors import InputError
 from shards.signature import Signature
+
+if TYPE_CHECKING:
+    from pipeline.data.tokens import Tokenization
 
 Rows = list[Any]  # of token ids, or each an `Example`
 GATE_SHARE = 4  # the gate takes one token in so many of data that is short
@@ -32,6 +35,7 @@ FEWEST_WORDS = 500  # distinct tokens in the gate's rows, for them to count as t
 TUNING, TUNING_FOR_TARGET = (16, TUNING_TOKENS), (4, GATE_TOKENS)
 FEWEST_TO_SPLIT = 8  # with fewer rows, all calibrate, and choices are checked on those
 SHORTEST_ROW = 2  # one token to read and one to predict
+MOST_REPEATS = 1000  # rows in a row
 FEWEST_GATE_SAMPLES, MOST_VALIDATION_SAMPLES = 4, 256
 
 
@@ -41,6 +45,7 @@ class GateSet:
 
     data: GateData
     rows: Rows
+    is_language: bool = False  # known to be, as the model's own tokenizer spells it
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ def count_tokens(rows: Rows) -> int:
 def reads_like_text(gate_set: GateSet) -> bool:
     """Token ids may be made up. Those of a language are many, and a few of them are far commoner than the rest."""
     if gate_set.data == "held-back built-in text":
-        return True
+        return gate_set.is_language
     counts = np.unique_counts(np.concatenate([token_ids(row) for row in gate_set.rows])).counts
     commonest = np.sort(counts)[-(len(counts) // 10 + 1) :]
     return len(counts) >= FEWEST_WORDS and bool(commonest.sum() > counts.sum() / 2)
@@ -126,15 +131,20 @@ def _with_built_in(job: Job, own: Samples, built_in: BuiltIn, calibrates: bool) 
     kept, added, gate_sets = own.calibration, [], own.gate_sets
     if calibrates and not job.calibration:
         added = built_in.calibration_rows(job.samples, job.shuffle)
-    elif calibrates and not job.samples and built_in.is_text:
+    elif calibrates and not job.samples and built_in.is_text and _share_a_tokenizer(kept, built_in):
         kept, added = _topped_up(kept, built_in.calibration_rows(None, job.shuffle))
     if job.validate:
         data: GateData = "held-back built-in text" if built_in.is_text else "seeded random tokens"
-        gate_sets += (GateSet(data, built_in.gate_rows()),)
+        gate_sets += (GateSet(data, built_in.gate_rows(), built_in.has_own_tokenizer),)
     sources: dict[CalibrationData, int] = {"the user's data": count_tokens(kept)} if kept else {}
     if added:
         sources["built-in text" if built_in.is_text else "seeded random tokens"] = count_tokens(added)
     return replace(own, calibration=kept + added, gate_sets=gate_sets, sources=sources)
+
+
+def _share_a_tokenizer(rows: Rows, built_in: BuiltIn) -> bool:
+    """If the user's ids are beyond the tokenizer's, its ids mean something else to the model."""
+    return built_in.has_own_tokenizer or all(token_ids(row).max() < built_in.tokenizer_size for row in rows)
 
 
 def _require_data(job: Job, calibrates: bool, inputs: str) -> None:
@@ -164,13 +174,15 @@ def _choose_rows(
     """The user's own: those for calibration, and those for the gate."""
     from pipeline.data.tokens import Tokenization  # Arrow and the tokenizer are slow to import
 
-    length, tokenization = row_length(job, decoder), Tokenization(source, decoder, vocabulary, job.column)
+    length, tokenization = (
+        row_length(job, decoder),
+        Tokenization(source, decoder, vocabulary, job.column, job.samples or 0),
+    )
 
     def rows_of(data: Data) -> Iterator[np.ndarray]:
-        documents = tokenization.documents(data, marks_answers=job.validate)
-        rows = cut_into_rows(documents, length, decoder.fixed_length or SHORTEST_ROW, _label(data))
+        rows = cut_into_rows(tokenization, data, decoder, length, marks_answers=job.validate)
         most_needed = (job.samples or DEFAULT_TOKENS // SHORTEST_ROW) + GATE_TOKENS
-        return rows if job.shuffle is None else _shuffled(rows, job.shuffle, most_needed)
+        return rows if job.shuffle is None else _shuffled(rows, job.shuffle, most_needed, np.asarray)
 
     rows = rows_of(job.calibration) if job.calibration else iter([])
     calibration: Rows = []
@@ -179,9 +191,8 @@ def _choose_rows(
     if not job.validate:
         return calibration, []
 
-    seen = {unmarked(row).tobytes() for row in calibration}
     rows = rows_of(job.validation) if job.validation else rows
-    gate = take_tokens((row for row in rows if unmarked(row).tobytes() not in seen), GATE_TOKENS)
+    gate = take_tokens(_unseen(rows, calibration), GATE_TOKENS)
     if job.validation or (job.samples and calibration):
         _require_enough_for_gate(job, gate, calibration)
     else:
@@ -222,8 +233,9 @@ def _choose_examples(
         feeds = feeding.samples(data)
         if (first := next(feeds, None)) is None:
             raise InputError(f"{_label(data)} has no usable samples. Pass other data, or a reader that is not used up.")
-        examples = map(spool.add, chain([first], feeds))
-        return examples if job.shuffle is None else _shuffled(examples, job.shuffle, wanted + MOST_VALIDATION_SAMPLES)
+        if job.shuffle is None:
+            return map(spool.add, chain([first], feeds))
+        return _shuffled(chain([first], feeds), job.shuffle, wanted + MOST_VALIDATION_SAMPLES, spool.add)
 
     examples = examples_of(job.calibration) if job.calibration and (calibrates or not job.validation) else iter([])
     calibration = list(islice(examples, wanted)) if calibrates else []
@@ -261,17 +273,40 @@ def take_tokens(rows: Iterator[np.ndarray], tokens: int) -> Rows:
     return taken
 
 
-def cut_into_rows(documents: Iterable[np.ndarray], length: int, shortest: int, url: str) -> Iterator[np.ndarray]:
-    empty = True
-    for ids in documents:
-        for start in range(0, len(ids) - shortest + 1, length):
-            empty = False
-            yield ids[start : start + length].copy()
+def cut_into_rows(
+    tokenization: Tokenization, data: Data, decoder: Decoder, length: int, marks_answers: bool = False
+) -> Iterator[np.ndarray]:
+    """Every row of a long document starts as the document does, if that is with the model's start token."""
+    shortest, empty = decoder.fixed_length or SHORTEST_ROW, True
+    for document in tokenization.documents(data, marks_answers):
+        opening = min(tokenization.opening_length(document), length - 1) if len(document) > length else 0
+        for start in range(opening, len(document), length - opening):
+            row = np.concatenate([document[:opening], document[start : start + length - opening]])
+            if len(row) >= shortest:
+                empty = False
+                yield row
     if empty:
-        raise InputError(f"{redacted(url)} has no usable rows: none has {shortest} tokens or more. Pass other data.")
+        raise InputError(f"{_label(data)} has no usable rows: none has {shortest} tokens or more. Pass other data.")
 
 
-def _shuffled[T](rows: Iterable[T], seed: int, count: int) -> Iterator[T]:
-    """A uniform draw from all the rows, of which only `count` are ever in memory."""
-    draw = random.Random(seed)
-    return iter(heapq.nsmallest(count, rows, key=lambda _: draw.random()))
+def _unseen(rows: Iterable[np.ndarray], calibration: Rows) -> Iterator[np.ndarray]:
+    """Those that calibration did not use, until the data only repeats itself, as a loader that cycles does."""
+    seen, repeats = {unmarked(row).tobytes() for row in calibration}, 0
+    for row in rows:
+        if unmarked(row).tobytes() not in seen:
+            repeats = 0
+            yield row
+        elif (repeats := repeats + 1) > len(calibration) + MOST_REPEATS:
+            return
+
+
+def _shuffled[Item, Kept](items: Iterable[Item], seed: int, count: int, keep: Callable[[Item], Kept]) -> Iterator[Kept]:
+    """A uniform draw from all the items. Only those that are among the `count` first so far are kept."""
+    draw, drawn = random.Random(seed), list[tuple[float, int, Kept]]()
+    for number, item in enumerate(items):
+        turn = draw.random()
+        if len(drawn) < count:
+            heapq.heappush_max(drawn, (turn, number, keep(item)))
+        elif turn < drawn[0][0]:
+            heapq.heapreplace_max(drawn, (turn, number, keep(item)))
+    return (kept for *_, kept in sorted(drawn))

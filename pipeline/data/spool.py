@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-VALUES_PER_POSITION = 768  # a patch of a picture: 16 by 16, in three colours
+from shards.widths import VALUES_PER_POSITION
 
 
 class Spool:

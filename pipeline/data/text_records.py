@@ -8,10 +8,11 @@ from contextlib import suppress
 from itertools import chain, islice, tee
 from typing import Any, BinaryIO
 
-from pipeline.data.records import CONTENT, ROW_LIMIT, Columns, Records, plain, record_of
+from pipeline.data.records import ANSWER, CONTENT, ROW_LIMIT, Columns, Record, Records, record_of
 from shards.errors import InputError
 
-DOCUMENT_LIMIT = 256 * 2**20  # characters in one JSON document, which cannot be streamed
+DOCUMENT_LIMIT = 256 * 2**20  # bytes in one JSON document, which cannot be streamed
+MOST_VALUES, CONTAINER_COST = 32 * 2**20, 4  # in it; a list or an object takes the memory of several
 TITLE_LINES = 20
 SEPARATORS = (",", ";", "\t", "|")
 NO_SEPARATOR = "\x1f"
@@ -25,7 +26,7 @@ def text_lines(file: BinaryIO, label: str, limit: int) -> Iterator[str]:
         yield line
 
 
-def parse_json(text: str, where: str) -> Any:
+def parse_json(text: str | bytearray, where: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -52,12 +53,18 @@ def read_json(file: BinaryIO, label: str, columns: Columns) -> Records:
     if len(opening) != 1 and all(line.startswith("{") and line.rstrip().endswith("}") for line in opening):
         yield from _from_lines(lines, label, columns)
         return
-    text = io.StringIO()
+    text, values = bytearray(), 0
     for line in lines:
-        if text.tell() + text.write(line) > DOCUMENT_LIMIT:
-            raise InputError(f"{label} is one JSON document of over {DOCUMENT_LIMIT:,} characters. Use JSON Lines.")
-    rows = parse_json(text.getvalue(), label)
-    if isinstance(rows, dict) and not set(map(plain, rows)) & set(columns.wanted):
+        text += line.encode()
+        values += line.count(",") + CONTAINER_COST * (line.count("[") + line.count("{"))
+        if len(text) > DOCUMENT_LIMIT or values > MOST_VALUES:
+            raise InputError(
+                f"{label} is one JSON document of over {DOCUMENT_LIMIT:,} bytes or {MOST_VALUES:,} values. "
+                "Use JSON Lines."
+            )
+    del opening
+    rows = parse_json(text, label)
+    if isinstance(rows, dict) and not columns.are_among(rows):
         lists = [value for value in rows.values() if isinstance(value, list)]
         rows = lists[0] if len(lists) == 1 else rows
     for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
@@ -70,22 +77,28 @@ def read_table(file: BinaryIO, label: str, columns: Columns) -> Records:
     lines = text_lines(file, label, ROW_LIMIT)
     opening = list(islice(lines, TITLE_LINES))
     title_lines, separator, header = _find_header(opening, columns)
-    places = {role: header.index(name) for role, name in columns.choose(header, label).items()}
-    holds_lists = plain(header[places[CONTENT]]) in (plain(columns.token_input), "input_ids", "messages")
+    chosen = columns.choose(header, label)
+    places, row_length = {role: header.index(name) for role, name in chosen.items()}, 0
 
-    def value_of(role: str, cell: str, where: str) -> Any:
-        if columns.tensors and role != CONTENT:
-            return _numbers(cell, where)
-        return parse_json(cell, where) if holds_lists else cell
+    def counted(line: str) -> str:
+        """A row can span any number of lines."""
+        nonlocal row_length
+        if (row_length := row_length + len(line)) > ROW_LIMIT:
+            raise InputError(f"{label} has a row of over {ROW_LIMIT:,} characters. Check its quotes, or split it.")
+        return line
 
-    reader = csv.reader(chain(opening[title_lines + 1 :], lines), delimiter=separator, strict=True)
+    reader = csv.reader(map(counted, chain(opening[title_lines + 1 :], lines)), delimiter=separator, strict=True)
     for fields in reader:
-        where = f"{label}, line {title_lines + 1 + reader.line_num},"
+        where, row_length = f"{label}, line {title_lines + 1 + reader.line_num},", 0
         if any(field.strip() for field in fields[len(header) :]):
             raise InputError(f"{where} has {len(fields)} fields, and the header {len(header)}. Put the text in quotes.")
-        cells = {role: fields[place].strip() for role, place in places.items() if place < len(fields)}
-        if cells.get(CONTENT):
-            yield where, {role: value_of(role, cell, where) for role, cell in cells.items() if cell}
+        cells: Record = {
+            role: fields[place].strip() or None if place < len(fields) else None for role, place in places.items()
+        }
+        if columns.tensors:
+            cells |= {role: _numbers(cell, where) for role, cell in cells.items() if cell and role != CONTENT}
+        if cells[CONTENT] or cells.get(ANSWER):
+            yield where, columns.with_lists(cells, chosen, where)
 
 
 def _numbers(cell: str, where: str) -> Any:
@@ -97,12 +110,12 @@ def _numbers(cell: str, where: str) -> Any:
 
 
 def _find_header(opening: list[str], columns: Columns) -> tuple[int, str, list[str]]:
-    """The first line that names a wanted column, under the separator that makes it do so."""
+    """The first line that names the wanted columns, under the separator that makes it do so."""
     for index, line in enumerate(opening):
         for separator in (NO_SEPARATOR, *SEPARATORS):
             with suppress(csv.Error):
                 header = next(csv.reader([line], delimiter=separator))
-                if set(map(plain, header)) & set(columns.wanted):
+                if columns.are_among(header):
                     return index, separator, header
     return 0, ",", next(filter(None, csv.reader(opening)), [])
 

@@ -1,6 +1,6 @@
 """Turn records into unpadded rows of token ids."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -9,38 +9,77 @@ import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from pipeline.data.chat import ChatTemplate
+from pipeline.data.conversations import Conversation, Message, conversation_in, text_of
 from pipeline.data.datafiles import read_records
 from pipeline.data.records import CONTENT, MASK, ROW_LIMIT, Columns, Record
 from pipeline.models.source import TOKENIZER_FILE, Source
 from pipeline.settings import Data
-from shards.decoder import SCORED, TOKENS, Decoder, marked
+from shards.decoder import SCORED, TOKENS, Decoder, as_records, marked, token_ids, unmarked
 from shards.errors import InputError
+
+PIECE_CHARACTERS = 2**19
+BY_COLUMN = ("positions", "zeros", "given")
 
 
 class Tokenization:
-    def __init__(self, source: Source, decoder: Decoder, vocabulary: int | None, column: str | None) -> None:
+    def __init__(
+        self, source: Source, decoder: Decoder, vocabulary: int | None, column: str | None, samples: int = 0
+    ) -> None:
         self._source = source
         self._vocabulary = vocabulary
         self._columns = Columns(
             named=column,
-            token_input=decoder.named("tokens")[0],
-            other_inputs=decoder.named("positions", "zeros", "given"),
+            samples=samples,
+            token_input=next(iter(decoder.named("tokens")), "input_ids"),
+            other_inputs=tuple(spec.name for spec in decoder.inputs if spec.role in BY_COLUMN and not spec.axes),
         )
         self._required = decoder.named("given")
 
     def documents(self, data: Data, marks_answers: bool = False) -> Iterator[np.ndarray]:
         """With `marks_answers`, a conversation says which of its tokens the gate is to score."""
         for where, record in read_records(data, self._columns):
-            if marks_answers and not self._required and _is_conversation(messages := record[CONTENT]):
-                row = self.answers_marked(self.chat.render(messages, where), messages, where)
-                self.check_ids(row[TOKENS], where)
-                yield row
-                continue
-            ids = self._ids(record, where)
-            kept = self._real_tokens(ids, record, where)
-            row = self._with_inputs(ids.astype(np.int32), record, where)[kept]
-            self.check_ids(ids[kept], where)
-            yield row
+            for row in self._documents_in(record, where):
+                self.check_ids(token_ids(row), where)
+                yield row if marks_answers else unmarked(row)
+
+    def _documents_in(self, record: Record, where: str) -> Iterator[np.ndarray]:
+        content = record[CONTENT]
+        if conversation := conversation_in(record, where):
+            content = self._text_of(conversation, where)
+            if len(content) <= PIECE_CHARACTERS and not self._required:
+                yield self.answers_marked(content, conversation.messages, where)
+                return
+        if not isinstance(content, str | list | None):
+            raise InputError(f"{where} holds a {type(content).__name__}. Save text, token ids or a list of messages.")
+        if not content or (isinstance(content, str) and content.isspace()):
+            return
+        if len(content) > ROW_LIMIT:
+            raise InputError(f"{where} is over {ROW_LIMIT:,} long. Split it into shorter rows.")
+        if isinstance(content, str):
+            for piece in _pieces(content):
+                yield self._with_inputs(self.encoded(piece, where).astype(np.int32), record, where)
+            return
+        ids = _whole_numbers(content, where)
+        kept = self._real_tokens(ids, record, where)
+        self.check_ids(ids[kept], where)  # before int32 can hide a fault
+        yield self._with_inputs(ids.astype(np.int32), record, where)[kept]
+
+    def _text_of(self, conversation: Conversation, where: str) -> str:
+        """A prompt that holds special tokens has been through a template already."""
+        if (text := conversation.as_text) is None:
+            return self.chat.render(conversation, where)
+        special = (token.content for token in self.tokenizer.get_added_tokens_decoder().values() if token.special)
+        prompt = text_of(conversation.messages[0])
+        is_templated = prompt.lstrip().startswith(tuple(special))
+        return text if is_templated or not self.chat.exists else self.chat.render(conversation, where)
+
+    def opening_length(self, document: np.ndarray) -> int:
+        """How many of its first tokens are those that the model expects every row to start with."""
+        ids = token_ids(document)
+        with suppress(InputError):  # token ids need no tokenizer
+            if len(self.opening) and np.array_equal(ids[: len(self.opening)], self.opening):
+                return len(self.opening)
+        return int(ids[0] == self._start)
 
     def check_ids(self, ids: np.ndarray, where: str) -> None:
         wrong = ids[(ids < 0) | (ids >= (self._vocabulary or 2**31))]
@@ -50,24 +89,7 @@ class Tokenization:
                 "Tokenize it with this model's tokenizer."
             )
 
-    def _ids(self, record: Record, where: str) -> np.ndarray:
-        content = record[CONTENT]
-        if not isinstance(content, str | list | None):
-            raise InputError(f"{where} holds a {type(content).__name__}. Save text, token ids or a list of messages.")
-        if not content or (isinstance(content, str) and content.isspace()):
-            return np.zeros(0, np.int64)
-        if len(content) > ROW_LIMIT:
-            raise InputError(f"{where} is over {ROW_LIMIT:,} long. Split it into shorter rows.")
-        if isinstance(content, str):
-            return self.encoded(content, where)
-        if _is_conversation(content):
-            return self.encoded(self.chat.render(content, where), where)
-        return _whole_numbers(content, where)
-
     def _real_tokens(self, ids: np.ndarray, record: Record, where: str) -> np.ndarray | slice:
-        content = record[CONTENT]
-        if not len(ids) or isinstance(content, str) or isinstance(content[0], dict):
-            return slice(None)
         if record.get(MASK) is None:
             return self._unpadded(ids)
         mask = _whole_numbers(record[MASK], where)
@@ -88,22 +110,21 @@ class Tokenization:
                     f"{where} needs a column {name!r} with numbers for each of its {len(ids)} tokens, as the model "
                     "takes that input. Add it, or use --method rtn --no-validate."
                 ) from None
-        row = np.empty(len(ids), [(name, values.dtype, values.shape[1:]) for name, values in fields.items()])
-        for name, values in fields.items():
-            row[name] = values
-        return row
+        return as_records(fields)
 
     def encoded(self, text: str, where: str) -> np.ndarray:
         encoding, first = self._encoding(text, where)
         return np.array(encoding.ids[first:], np.int64)
 
-    def answers_marked(self, text: str, messages: Sequence[Mapping[str, Any]], where: str) -> np.ndarray:
+    def answers_marked(self, text: str, messages: Sequence[Message], where: str) -> np.ndarray:
         """Of a conversation's `text`, only the answers are scored: chat models predict the rest wildly."""
         encoding, first = self._encoding(text, where)
-        row, ends = marked(encoding.ids[first:], False), np.array([end for _, end in encoding.offsets[first:]])
+        # The template ends the conversation, so any end token that the tokenizer adds is left out.
+        own = slice(first, len(encoding) - [*reversed(encoding.special_tokens_mask), 0].index(0))
+        row, ends = marked(encoding.ids[own], False), np.array([end for _, end in encoding.offsets[own]])
         searched = 0
         for turn in messages:
-            content = turn["content"].strip() if isinstance(turn["content"], str) else ""
+            content = text_of(turn).strip()
             if (start := text.find(content, searched)) >= 0:
                 searched = start + len(content)
                 row[SCORED] |= (turn["role"] == "assistant") & (ends > start) & (ends <= searched)
@@ -130,7 +151,7 @@ class Tokenization:
     @cached_property
     def opening(self) -> np.ndarray:
         """The special tokens that the tokenizer puts before every text."""
-        encoding = self.tokenizer.encode("a")
+        encoding, _ = self._encoding("a", "A letter")
         return np.array(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)], np.int32)
 
     @cached_property
@@ -171,8 +192,14 @@ class Tokenization:
         return tokenizer
 
 
-def _is_conversation(content: Any) -> bool:
-    return isinstance(content, list) and 0 < len(content) <= ROW_LIMIT and isinstance(content[0], dict)
+def _pieces(text: str) -> Iterator[str]:
+    """The tokenizer takes hundreds of bytes for each character, so a very long text is cut, best at a space."""
+    start = 0
+    while len(text) - start > PIECE_CHARACTERS:
+        limit = start + PIECE_CHARACTERS
+        space = text.rfind(" ", limit - PIECE_CHARACTERS // 2, limit)
+        yield text[start : (start := limit if space < 0 else space)]
+    yield text[start:]
 
 
 def _whole_numbers(values: Any, where: str) -> np.ndarray:

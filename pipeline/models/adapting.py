@@ -1,21 +1,27 @@
-"""Give the source the shapes and the opset that were asked for, so that what is validated is what is delivered."""
+"""Change the source's graphs before the work, so that what is validated is what is delivered."""
 
 from dataclasses import replace
 
 import onnx_ir as ir
 
+from algorithms.methods import METHODS
 from pipeline.models.source import Source
 from pipeline.settings import Job
-from shards import dimensions, graph, opsets
+from shards import dimensions, fused, graph, opsets
 
 
 def adapted(source: Source, job: Job) -> Source:
-    if not job.dim and not job.opset:
+    """With the shapes and the opset that were asked for, and with no weight inside a fused operator."""
+    with_attention = not METHODS[job.method].activations  # those methods have QAttention
+    is_fused = any(fused.fused_nodes(model, with_attention) for model in source.unclaimed.values())
+    if not (job.dim or job.opset or is_fused):
         return source
     models = [graph.load(content, source.folder.label(name)) for name, content in source.graphs.items()]
     if job.opset:
         models = [opsets.at_opset(model, job.opset) for model in models]
     if job.dim:
         dimensions.fix_dimensions(models, job.dim)
+    for model in models:
+        fused.take_weights_out(model, with_attention)
     contents = (ir.to_proto(model).SerializeToString() for model in models)
     return replace(source, graphs=dict(zip(source.graphs, contents, strict=True)), unclaimed={})

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from pipeline.models.source import GRAPH_FILE, Source, open_source, read_companions
 from pipeline.progress import Progress
-from pipeline.storage.folders import Folder, LocalFolder, redacted
+from pipeline.redaction import redacted
+from pipeline.storage.folders import Folder, LocalFolder
 from pipeline.storage.store import WorkStore, key_of
 from shards.errors import InputError
 
@@ -27,7 +28,7 @@ def open_checkpoint(checkpoint: Folder, store: WorkStore, progress: Progress) ->
 
 def _exported(checkpoint: Folder, store: WorkStore, progress: Progress) -> Folder:
     """The fp32 export of `checkpoint`, which is kept in the work store."""
-    names = sorted(name for name in checkpoint.listing() if name.endswith(CHECKPOINT_FILES))
+    names = sorted(name for name in checkpoint.listing() if name.endswith(CHECKPOINT_FILES) and name[0] != ".")
     folder = store.export(key_of({name: checkpoint.fingerprint(name) for name in names}))
     stored = folder.listing()
     if GRAPH_FILE in stored and COMPLETE_FILE in stored:

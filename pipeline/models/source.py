@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import xxhash
 
@@ -22,12 +23,24 @@ GRAPH_FILE = "model.onnx"
 GENAI_CONFIG = "genai_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 PROTOBUF_LIMIT = 2**31
-COMPANIONS = (
+COMPANION_LIMIT = 2**28
+CONFIGS = ("config.json", GENAI_CONFIG, "tokenizer_config.json")
+# These are read whole, and are never left behind.
+ESSENTIALS = (
     "added_tokens.json", "chat_template.j*", "config.json", GENAI_CONFIG, "generation_config.json", "merges.txt",
     "*processor_config.json", "special_tokens_map.json", "spiece.model", "*.tiktoken", TOKENIZER_FILE,
     "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt",
     "licen[cs]e*", "*[-_]license", "*[-_]license.md", "*[-_]license.txt", "copying*", "notice*", "use_policy*",
+    "model_card",
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A file that is copied to OUTPUT as it is."""
+
+    folder: Folder
+    name: str
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,9 @@ class Source:
     companions: dict[str, bytes]  # the tokenizer, configs and licence
     # A graph can take a second to parse, so the first to ask gets the copy that was checked.
     unclaimed: dict[bytes, ir.Model] = field(default_factory=dict, repr=False)
+    attachments: dict[str, Attachment] = field(default_factory=dict)  # the other files that its loaders may need
+    left_behind: dict[str, str] = field(default_factory=dict)  # the rest of its folder, with the reasons
+    embedding_graph: str | None = None  # the file that is to turn token ids into this decoder's input
 
     def load(self) -> list[ir.Model]:
         """Fresh copies of the graphs, without their weights."""
@@ -71,6 +87,18 @@ class Source:
 
     def fingerprint(self) -> list[str]:
         return [*map(xxhash.xxh3_128_hexdigest, self.graphs.values()), *map(self.folder.fingerprint, self.data_sizes)]
+
+    def first_not_finite(self) -> str | None:
+        """The first weight that holds NaN or infinities. It may read them all, so it is for explaining a failure."""
+        for model in self.load():
+            used = (value for node in model.graph.all_nodes() for value in node.inputs if value is not None)
+            for value in dict.fromkeys(value for value in used if value.is_initializer()):
+                if value.const_value is not None and value.const_value.dtype.is_floating_point():
+                    values = Reader(self.folder).array(graph.stored(value))
+                    # Masks and the bounds of a Clip are infinite on purpose, but hold few distinct values.
+                    if np.isnan(values).any() or (np.isinf(values).any() and len(np.unique(values)) > 3):
+                        return value.name
+        return None
 
     def config(self, name: str) -> dict[str, Any]:
         try:
@@ -139,6 +167,11 @@ def _links_out(home: Folder, name: str, graph_folder: Folder, graph_name: str) -
     return graph_home is None or graph_home != _link_home(path)
 
 
+def leads_out(home: Folder, name: str, graph_folder: Folder, graph_name: str) -> bool:
+    """Whether it is a link to something that is not a model's. A copy of that might be published."""
+    return _links_out(home, name, graph_folder, graph_name) and not _is_borrowed(home, name)
+
+
 def _is_borrowed(home: Folder, name: str) -> bool:
     """Whether it links to another model's file of its own name. Other programs keep secrets in a config.json."""
     if not isinstance(home, LocalFolder) or (lender := _link_home(home.path / name)) is None:
@@ -151,13 +184,23 @@ def _link_home(path: Path) -> Path | None:
     return (path.parent / path.readlink()).parent.resolve() if path.is_symlink() else None
 
 
-def read_companions(folder: Folder, graph_name: str) -> Iterator[tuple[str, bytes]]:
+def homes_of(folder: Folder) -> list[Folder]:
+    """Hub repositories keep their graphs in `onnx/`, and the tokenizer above it."""
     parent, name = folder.split()
-    # Hub repositories keep their graphs in `onnx/`, and the tokenizer above it.
-    for home in (parent, folder) if name == "onnx" else (folder,):
-        for file in sorted(home.listing()):
-            if any(fnmatch(file.lower(), pattern) for pattern in COMPANIONS):
-                # It would be copied to OUTPUT, and perhaps published.
-                if _links_out(home, file, folder, graph_name) and not _is_borrowed(home, file):
-                    raise InputError(f"{home.label(file)} links out of the model's folder. Replace it with a copy.")
-                yield file, home.read(file)
+    return [parent, folder] if name == "onnx" else [folder]
+
+
+def is_essential(name: str) -> bool:
+    return not name.startswith(".") and any(fnmatch(name.lower(), pattern) for pattern in ESSENTIALS)
+
+
+def read_companions(folder: Folder, graph_name: str) -> Iterator[tuple[str, bytes]]:
+    for home in homes_of(folder):
+        for name, size in sorted(home.listing().items()):
+            if not is_essential(name):
+                continue
+            if leads_out(home, name, folder, graph_name):
+                raise InputError(f"{home.label(name)} links out of the model's folder. Replace it with a copy.")
+            if size > COMPANION_LIMIT:
+                raise InputError(f"{home.label(name)} is over {COMPANION_LIMIT:,} bytes, which no such file is.")
+            yield name, home.read(name)

@@ -2,12 +2,16 @@
 
 import json
 import posixpath
+import re
 from collections.abc import Collection
 from fnmatch import fnmatch
+from functools import cached_property
 from typing import Any
 
-from pipeline.models.source import GENAI_CONFIG, GRAPH_FILE, Source
+from pipeline.models.source import GENAI_CONFIG, GRAPH_FILE, Attachment, Source
+from pipeline.output.report import File
 from pipeline.settings import FIELDS, Job
+from pipeline.storage.folders import Folder, described
 from pipeline.targets import TARGETS
 from shards.errors import InputError
 
@@ -22,8 +26,12 @@ def is_graph(name: str) -> bool:
     return name.endswith(".onnx")
 
 
+def is_named_by_content(name: str) -> bool:
+    return fnmatch(name, DATA_FILES)
+
+
 def is_data(name: str) -> bool:
-    return fnmatch(name, DATA_FILES) or ".onnx_data" in name
+    return name.endswith(".data") or ".onnx_data" in name
 
 
 def file_cap(job: Job, output_bytes: int) -> int:
@@ -37,7 +45,10 @@ class Naming:
     def __init__(self, job: Job, source: Source, is_half: bool) -> None:
         self._job, self._source, self._is_half = job, source, is_half
         self.for_web = job.layout == "transformers.js"
-        self.graphs = list(source.graphs) if len(source.graphs) > 1 else [GRAPH_FILE]
+        keeps_names = len(source.graphs) > 1 or GRAPH_FILE in source.attachments
+        self.graphs = list(source.graphs) if keeps_names else [GRAPH_FILE]
+        if job.dtype == "fp16" and (fellow := next(filter(is_graph, source.attachments), None)):
+            raise InputError(f"--dtype fp16 would leave {fellow} in another type than the model. Export both as fp16.")
         if self.for_web:
             if "config.json" not in source.companions:
                 raise InputError("--layout transformers.js needs the model's config.json. Copy it beside the graph.")
@@ -52,20 +63,50 @@ class Naming:
         if self.for_web and size > MOST_WEB_CHUNKS * self._job.max_file_size:
             raise InputError(f"Transformers.js loads at most {MOST_WEB_CHUNKS} data files. Raise --max-file-size.")
 
+    @cached_property
+    def attachments(self) -> dict[str, Attachment]:
+        """A file that is named after its graph, as a Piper voice's `.onnx.json` is, follows the graph's new name."""
+        renamed = {}
+        for name, attachment in self._source.attachments.items():
+            graph = "".join(name.partition(".onnx")[:2])
+            renamed[self._new_names.get(graph, graph) + name.removeprefix(graph)] = attachment
+        return renamed
+
+    @property
+    def _new_names(self) -> dict[str, str]:
+        return dict(zip(self._source.graphs, self.graphs, strict=True))
+
+    def coming(self, output: Folder) -> dict[str, File | None]:
+        """Each file that could meet one in `output`, with its content if that is known before the work."""
+        files: dict[str, File | None] = {name: described(content) for name, content in self.companions().items()}
+        for name, attachment in self.attachments.items():
+            files[name] = attachment.folder.describe(attachment.name) if output.size(name) is not None else None
+        unknown = list(self.graphs)
+        if self.for_web:
+            present = (f"{WEB_FOLDER}/{name}" for name in (output / WEB_FOLDER).listing())
+            data = [name for name in present if re.sub(r"_data(_[0-9]+)?$", "", name) in self.graphs]
+            unknown += ["config.json", *data]
+        return files | dict.fromkeys(unknown)
+
     def companions(self, files: Collection[str] = ()) -> dict[str, bytes]:
         """The source's companions, with its configs changed where they describe the graph or its `files`."""
         changed = {}
         genai = self._source.config(GENAI_CONFIG)
-        if decoder := genai.get("model", {}).get("decoder"):
-            self._describe_to_genai(decoder)
+        if genai.get("model", {}).get("decoder"):
+            self._describe_to_genai(genai["model"])
             changed[GENAI_CONFIG] = genai
         if self.for_web:
             changed["config.json"] = self._source.config("config.json") | {WEB_SETTINGS: self._web_settings(files)}
         rewritten = {name: json.dumps(config, indent=4).encode() for name, config in changed.items()}
         return self._source.companions | rewritten
 
-    def _describe_to_genai(self, decoder: dict[str, Any]) -> None:
-        provider = TARGETS[self._job.target].provider
+    def _describe_to_genai(self, model: dict[str, Any]) -> None:
+        parts = [part for part in model.values() if isinstance(part, dict) and part.get("filename") in self._new_names]
+        for part in parts:
+            part["filename"] = self._new_names[part["filename"]]
+        decoder, provider = model["decoder"], TARGETS[self._job.target].provider
+        if decoder.get("filename") in self._source.attachments and not any(part is decoder for part in parts):
+            return  # another part of the model was quantized
         options = decoder.setdefault("session_options", {})
         kept = [entry for entry in options.get("provider_options", []) if provider in entry]
         options["provider_options"] = kept or ([{provider: {}}] if provider else [])
@@ -78,9 +119,3 @@ class Naming:
             posixpath.basename(graph): sum(name.startswith(f"{graph}_data") for name in files) for graph in self.graphs
         }
         return {"use_external_data_format": counts} | ({"kv_cache_dtype": "float16"} if self._is_half else {})
-
-
-def same_config(stored: bytes, ours: bytes) -> bool:
-    """Whether two companions differ at most in the count of data files, which is known only after stitching."""
-    marker = f'"{WEB_SETTINGS}"'.encode()
-    return stored == ours or (marker in ours and stored.partition(marker)[:2] == ours.partition(marker)[:2])

@@ -200,3 +200,5 @@ class Report(Section):
     kept_in_fp32: list[str] = []
     fp16_overflows: dict[str, float] = {}
     files: dict[str, File]
+    found_in_place: list[str] = []  # those of the files that were in OUTPUT already, and so remain their owner's
+    seal: str | None = None  # the digest of report.json with null here

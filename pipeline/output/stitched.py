@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import onnx_ir as ir
@@ -51,5 +51,6 @@ class Stitched:
 
     @cached_property
     def decoder(self) -> Decoder:
-        read = signature_of if isinstance(self.plan.decoder, Signature) else decoder_of
-        return read(self.view, self.source)
+        if self.plan.decoder is None or isinstance(self.plan.decoder, Signature):
+            return signature_of(self.view, self.source)
+        return replace(decoder_of(self.view, self.source), selections=self.plan.decoder.selections)

@@ -32,6 +32,8 @@ class Workload:
     calibration_tokens: int
     gate_tokens: int
     row_length: int
+    tried_tokens: int = 0  # in the rows that trials are compared on
+    token_bytes: int = 4  # of the samples themselves, which go along with their activations
 
     @property
     def batch_tokens(self) -> int:
@@ -64,7 +66,7 @@ def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> C
         w.k * w.n * len(w.variants) for w in plain
     )
     loops += SECONDS_PER_ACTIVATION * tokens_run * sum(n for _, n in shard.products)
-    moved = held + 2 * tokens_run * carried_bytes(shard)
+    moved = held + 2 * tokens_run * shard.carried_bytes
     memory = PROCESS_BYTES + held + grams + running + max([buffers, *solving, *rounding])
     return Cost(memory, flops, loops, SECONDS_PER_BYTE * moved, suits_gpu=True)
 
@@ -163,12 +165,6 @@ def chained_shard_bytes(worker_bytes: int) -> int:
     return (worker_bytes - PROCESS_BYTES) // 5
 
 
-def carried_bytes(shard: Shard) -> int:
-    """For each token, about what crosses a cut: graphs seldom record their activations' shapes."""
-    widths = [min(shape) for shape in shard.products] or [weight.k for weight in shard.plain]
-    return 4 * max(widths, default=0) * len(shard.gives)
-
-
 def _forward_flops(shard: Shard, load: Workload) -> int:
     attention = 4 * load.row_length * min(map(min, shard.products)) if len(shard.products) > 1 else 0
     return sum(2 * k * n for k, n in shard.products) + attention
@@ -177,9 +173,7 @@ def _forward_flops(shard: Shard, load: Workload) -> int:
 def _running_bytes(shard: Shard, load: Workload) -> int:
     heads = min(map(min, shard.products), default=0) // HEAD_WIDTH
     activations = sum(k + n for k, n in shard.products)
-    return 4 * load.batch_tokens * (activations + heads * load.row_length) + 4 * load.batch_tokens * carried_bytes(
-        shard
-    )
+    return 4 * load.batch_tokens * (activations + heads * load.row_length + shard.carried_bytes)
 
 
 def _held_bytes(shard: Shard) -> int:

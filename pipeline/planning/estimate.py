@@ -101,10 +101,10 @@ def check_memory(plan: Plan, limit: int) -> None:
         )
 
 
-def check_disk(plan: Plan, workers: int, work: Folder, output: Folder, already_stored: int) -> None:
+def check_disk(plan: Plan, work_bytes: int, work: Folder, output: Folder, already_stored: int) -> None:
     needs: Counter[int] = Counter()
     if isinstance(work, LocalFolder):
-        needs[work.device] += plan.work_bytes(workers) - already_stored
+        needs[work.device] += work_bytes - already_stored
     if isinstance(output, LocalFolder) and output.device not in needs:  # on one device, delivery is a rename
         needs[output.device] += plan.output_bytes
     for folder in (work, output):

@@ -1,7 +1,7 @@
 """From a graph and the settings to shards and the shape of the output. No weight is read."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,15 +14,18 @@ from pipeline.output.naming import file_cap
 from pipeline.output.report import FloatWeight
 from pipeline.planning import costs
 from pipeline.planning.costs import Workload
-from pipeline.settings import Job
+from pipeline.settings import FIELDS, MAX_KL, Job, flag
 from pipeline.targets import TARGETS
 from pipeline.workers.fleet import Cost
 from shards import opsets, views
+from shards.caches import Heads
 from shards.cutting import Cutter
 from shards.decoder import Decoder
 from shards.errors import InputError
-from shards.interface import read_decoder
+from shards.graph import is_fed, is_standard, stored
+from shards.interface import embeddings_input, read_decoder
 from shards.inventory import Precision, take_inventory
+from shards.last_token import selections
 from shards.measures import Measured
 from shards.quantizing import ActivationRewriter, Outcome, check_operators
 from shards.rewriting import rewrite
@@ -30,6 +33,9 @@ from shards.signature import is_language_model, read_signature
 from shards.spec import Shard, Step
 from shards.stitching import stitched_size
 from shards.unfusing import unfuse
+from shards.uses import counted_tables
+
+SHORTEST_LIMIT = 8  # a smaller table holds something else, such as the kinds of token
 
 
 @dataclass(frozen=True)
@@ -62,12 +68,6 @@ class Plan:
         if self.load.gate_tokens:
             needs.append(costs.comparison_cost(self.parts[-1].shard, self.load).memory)
         return max(needs)
-
-    def work_bytes(self, workers: int) -> int:
-        """The work store at its fullest: solutions, with either activations or the stitched copy."""
-        carried = max(costs.carried_bytes(part.shard) for part in self.parts[:-1] or self.parts)
-        activations = carried * (self.load.calibration_tokens + self.load.gate_tokens) * (workers + 1)
-        return self.output_bytes + max(activations, self.output_bytes + carried * self.load.gate_tokens * (workers + 2))
 
 
 class Planner:
@@ -109,13 +109,36 @@ class Planner:
         self.vocabulary = self._inventory.vocabulary
         self.decoder = None
         self.reads_rows = job.calibrated or job.mixed or job.tuned or self.halves
-        predicts = is_language_model(self._view.graph, self._inventory.head is not None)
+        head = self._inventory.head
+        self.predicts = is_language_model(self._view.graph, head is not None, source.embedding_graph is not None)
+        self._selections = selections(self._view.graph, self._inventory.uses, head) if head and self.predicts else ()
         if self.reads_rows or job.validate:
-            self.decoder = (decoder_of if predicts else signature_of)(self._view, source)
-        if job.mixed and not predicts:
+            decoder = (decoder_of if self.predicts else signature_of)(self._view, source)
+            self.decoder = replace(decoder, selections=self._selections)
+        self.rare_forms = self._rare_forms()
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        """Refuse those that mean nothing to this model."""
+        job = self._job
+        if job.mixed and not self.predicts:
             raise InputError("Widths are mixed by their cost to a language model's output head, and this is not one.")
-        if job.labels and predicts:
-            raise InputError("--labels is for classifiers, and this is a language model. Use --target-kl.")
+        if job.head_bits == 4 and self.vocabulary is None:
+            raise InputError(
+                "--head-bits is for a token table and its output head, and the model has none. Use --override."
+            )
+        check_limits(job, self.predicts)
+
+    def _rare_forms(self) -> list[str]:
+        graph, inventory = self._view.graph, self._inventory
+        forms = {
+            "casts": any(use.matrix.dtype not in (None, use.dtype) for use in inventory.uses),
+            "defaults": any(map(is_fed, graph.inputs)),
+            "counted positions": counted_tables(graph),
+            "no table": inventory.head and embeddings_input(graph),
+            "last token": self._selections,
+        }
+        return [form for form, is_there in forms.items() if is_there]
 
     def plan(
         self, load: Workload, memory: int, solved: Collection[range] = (), measured: Measured | None = None
@@ -129,7 +152,9 @@ class Planner:
         rewriter = scheme and ActivationRewriter(scheme, self._inventory, job.overrides, float_type, measured)
         ranged = rewriter.ranged(self._view.graph) if rewriter else {}
         surveyed = self.is_half and self.reads_rows and not scheme
-        cutter = Cutter(self._view, self._inventory, job.method, self._is_flat, surveyed, scheme, ranged)
+        cutter = Cutter(
+            self._view, self._inventory, job.method, self._is_flat, surveyed, scheme, ranged, self._selections
+        )
         layers = cutter.layers()
 
         def parts_of(span: range) -> Iterator[Part]:
@@ -167,20 +192,51 @@ class Planner:
         return [opsets.ready_for_qdq(m, min(widths)) for m in models] if job.format == "qdq" and has_blocks else models
 
 
+def check_limits(job: Job, predicts_tokens: bool) -> None:
+    """The gate cannot hold a limit on a figure that this model lacks. A loosened one needs no holding."""
+    if predicts_tokens and job.labels:
+        raise InputError("--labels is for classifiers, and this is a language model. Use --target-kl.")
+    if not job.validate:
+        return
+    if not predicts_tokens and job.max_kl < MAX_KL:
+        raise InputError("--max-kl is for models that predict tokens from tokens. Use --min-snr or --min-agreement.")
+    for name in ("min_snr", "min_agreement"):
+        if predicts_tokens and getattr(job, name) > FIELDS[name].default:
+            raise InputError(f"{flag(name)} is not for language models, which are judged by their KL. Use --max-kl.")
+
+
 def decoder_of(view: ir.Model, source: Source) -> Decoder:
-    limit = source.setting("context_length", "max_position_embeddings", "n_positions")
-    return read_decoder(
-        view.graph, source.setting("head_size", "head_dim"), limit, source.setting("decoder_start_token_id")
-    )
+    limit = _length_limit(view, source, "context_length", "max_position_embeddings", "n_positions")
+    start = source.setting("decoder_start_token_id")
+    return read_decoder(view.graph, _heads(source), limit, start, can_embed=source.embedding_graph is not None)
 
 
 def signature_of(view: ir.Model, source: Source) -> Decoder:
-    limit = source.setting("max_position_embeddings", "max_target_positions")
-    return read_signature(view.graph, source.setting("head_size", "head_dim"), limit)
+    limit = _length_limit(view, source, "max_position_embeddings", "max_target_positions")
+    return read_signature(view.graph, _heads(source), limit)
+
+
+def _heads(source: Source) -> Heads:
+    count = source.setting("num_key_value_heads", "num_attention_heads", "n_head")
+    return Heads(source.setting("head_size", "head_dim"), count)
+
+
+def _length_limit(view: ir.Model, source: Source, *keys: str) -> int | None:
+    """Counted positions start after the padding token's id, so the config's figure is too high for them."""
+    pad = source.setting("pad_token_id")
+    counted = [stored(table).shape[0] - (1 if pad is None else pad) - 1 for table in counted_tables(view.graph)]
+    limits = [source.setting(*keys), *(limit for limit in counted if limit >= SHORTEST_LIMIT)]
+    return min(filter(None, limits), default=None)
 
 
 def _float_type(graph: ir.Graph) -> ir.DataType | None:
-    """That of the largest float tensor."""
-    tensors = (value.const_value for value in graph.initializers.values())
-    floats = [tensor for tensor in tensors if tensor is not None and tensor.dtype.is_floating_point()]
-    return max(floats, key=lambda tensor: tensor.size).dtype if floats else None
+    """That in which the largest float tensor is used: after any Cast of it, or of the rows looked up in it."""
+    floats = {v: v.const_value for v in graph.initializers.values() if v.const_value is not None}
+    floats = {value: tensor for value, tensor in floats.items() if tensor.dtype.is_floating_point()}
+    if not floats:
+        return None
+    value = max(floats, key=lambda value: floats[value].size)
+    dtype = floats[value].dtype
+    while (readers := value.consumers()) and is_standard(readers[0], "Cast", "Gather", "Identity", "Transpose"):
+        value, dtype = readers[0].outputs[0], ir.DataType(readers[0].attributes.get_int("to", dtype))
+    return dtype

@@ -6,43 +6,51 @@ from typing import Any
 
 from pydantic import ByteSize, TypeAdapter
 
-from pipeline.data.samples import row_length
-from pipeline.models.adapting import adapted
-from pipeline.models.finding import find_graphs
+from pipeline import preflight
+from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
-from pipeline.planning import costs, estimate
-from pipeline.planning.costs import Workload
-from pipeline.planning.plan import Planner
-from pipeline.settings import DEFAULT_TOKENS, GATE_TOKENS, Job
-from pipeline.workers import machine, speed
+from pipeline.planning import costs, estimate, work_store
+from pipeline.settings import Job
+from pipeline.workers import machine, speed, venue
 from pipeline.workers.fleet import Node
 from shards.errors import InputError
-from shards.signature import Signature
 
 FLEET_EXAMPLE = "nodes=4,cores=32,memory=128GiB,gflops=60"
-MOST_NODES = 1000
+MOST_NODES, MOST_CORES = 1000, 4096
 
 
-def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
-    folder, names = find_graphs(job.model)
-    if not names:
-        raise InputError(f"{folder.label()} is a safetensors checkpoint, and a plan needs a graph. Export it first.")
-    source = adapted(open_source(folder, names, weights_needed=False), job)
-    planner = Planner(job, source)
-    length = row_length(job, planner.decoder) if planner.decoder else 0
-    has_both_sets = (job.calibration or job.validation) and not isinstance(planner.decoder, Signature)
-    gate_sets = 2 if has_both_sets else 1
-    load = Workload(
-        (job.samples * length if job.samples else DEFAULT_TOKENS) * planner.reads_rows,
-        GATE_TOKENS * job.validate * gate_sets,
-        length,
-    )
-    nodes = [node for group in fleet for node in _parse_nodes(group)] or [_this_machine(job)]
-    nodes.sort(key=lambda entry: (-entry[0].gpus, -entry[0].cores))
+def preview(job: Job, fleet: Sequence[str] = (), has_output: bool = False) -> dict[str, Any]:
+    """It refuses what `quantize` would, except that the model's data files need not be there yet."""
+    nodes = [node for group in fleet for node in _parse_nodes(group)]
+    if job.publish is not None:
+        from pipeline.sharing import publishing  # the Hub's client is slow to import
+
+        publishing.prepare(job, quiet=True)
+    if fleet:
+        venue.check_device(job, [node for node, *_ in nodes])
+    else:
+        venue.check_venue(job)
+    places = preflight.open_places(job) if has_output else None
+    preflight.check_data(job, places)
+    found = find_model(job.model)
+    if not found.graphs:
+        label = found.folder.label()
+        raise InputError(f"{label} is a safetensors checkpoint, and a plan needs a graph. Export it first.")
+    inputs = preflight.read_inputs(job, found, open_source(found.folder, found.graphs, weights_needed=False), places)
+    source, load = inputs.source, inputs.load
+    if places:
+        preflight.check_apart(found, places.output)
+        places.output.check(inputs.naming.coming(places.output.folder), job.may_fail)
+    nodes = sorted(nodes or [_this_machine(job)], key=lambda entry: (-entry[0].gpus, -entry[0].cores))
     cut_to, limit = estimate.memory_limits(job, [node for node, *_ in nodes])
-    plan = planner.plan(load, cut_to)
+    plan = inputs.planner.plan(load, cut_to)
     estimate.check_memory(plan, limit)
+    inputs.naming.check_size(plan.output_bytes)
     workers = estimate.workers_on(nodes, estimate.staffing_for(job, plan))
+    work_bytes = work_store.fullest(job, plan, len(workers))
+    if places and not fleet:
+        stored = sum(places.store.root.listing(deep=True).values())
+        estimate.check_disk(plan, work_bytes, places.store.home, places.output.folder, stored)
     in_process = not fleet and estimate.runs_in_process(job, plan, nodes[0][0], workers)
     whole_model = costs.whole_model_cost(plan.output_bytes).memory
     return {
@@ -55,9 +63,11 @@ def preview(job: Job, fleet: Sequence[str] = ()) -> dict[str, Any]:
             for part in plan.parts
         ],
         "float_weights": [weight.model_dump() for weight in plan.float_weights],
+        "left_behind": source.left_behind,
+        "missing_data_files": [name for name in source.data_sizes if source.folder.size(name) is None],
         "source_bytes": source.size,
         "output_bytes": plan.output_bytes,
-        "work_store_bytes": plan.work_bytes(len(workers)),
+        "work_store_bytes": work_bytes,
         "calibration_tokens": load.calibration_tokens,
         "workers": len(workers),
         "executor": "process" if in_process else "ray",
@@ -76,14 +86,13 @@ def _parse_nodes(group: str) -> list[tuple[Node, float, float]]:
         memory = TypeAdapter(ByteSize).validate_python(given.pop("memory"))
         gflops = float(given.pop("gflops", 0) or speed.core_gflops())
         gpu_gflops = float(given.pop("gpu-gflops")) if gpus else 0
-        if given or not (
-            0 < count <= MOST_NODES and cores > 0 and gpus >= 0 and gflops > 0 and (gpu_gflops > 0 or not gpus)
-        ):
+        is_counted = 0 < count <= MOST_NODES and 0 < cores <= MOST_CORES and gpus >= 0
+        if given or not (is_counted and gflops > 0 and (gpu_gflops > 0 or not gpus)):
             raise ValueError
     except KeyError, ValueError:
         raise InputError(
-            f"--fleet cannot be {group!r}. Write it as {FLEET_EXAMPLE}, with at most {MOST_NODES} nodes; "
-            "gflops is for one core. For GPUs, add gpus=1,gpu-gflops=40000."
+            f"--fleet cannot be {group!r}. Write it as {FLEET_EXAMPLE}, with at most {MOST_NODES} nodes of "
+            f"{MOST_CORES} cores; gflops is for one core. For GPUs, add gpus=1,gpu-gflops=40000."
         ) from None
     return [(Node("planned", cores, memory, gpus), gflops, gpu_gflops)] * count
 

@@ -13,7 +13,7 @@ from algorithms.histogram import Histogram
 from algorithms.smoothquant import Channels
 from algorithms.tiles import for_each, tiles
 from pipeline.data.batches import NUMBERS, Row
-from shards.errors import InputError
+from shards.errors import NotFiniteError
 from shards.spec import Findings, Shard, Site
 
 
@@ -47,9 +47,9 @@ def check_statistics(
         parts = np.array_split(device.to_host(run).reshape(-1, site.k), len(row[NUMBERS]))
         peaks |= {number + 1: _peak(part) or 0 for number, part in zip(row[NUMBERS], parts, strict=True)}
     if gram is not None or max(peaks.values()) > LARGEST**0.5:
-        raise InputError(
-            f"Calibration sample {max(peaks, key=peaks.__getitem__)} makes the input of {site.weights[0].name!r} "
-            f"({label}) infinite, NaN or too large to square. Remove that sample, or check the model."
+        raise NotFiniteError(
+            f"sample {max(peaks, key=peaks.__getitem__)} makes the input of {site.weights[0].name!r} "
+            f"({label}) infinite, NaN or too large to square"
         )
 
 
@@ -59,9 +59,7 @@ def count_values(histograms: Mapping[str, Histogram], row: Row, label: str, thre
     if spoiled := next((name for name in names if histograms[name].has_nan), None):
         samples = zip(row[NUMBERS], np.array_split(np.ravel(row[spoiled]), len(row[NUMBERS])), strict=True)
         number = next(number for number, values in samples if np.isnan(values).any())
-        raise InputError(
-            f"Calibration sample {number + 1} makes {spoiled!r} ({label}) NaN. Remove that sample, or check the model."
-        )
+        raise NotFiniteError(f"sample {number + 1} makes {spoiled!r} ({label}) NaN")
 
 
 def survey(findings: Findings, names: Sequence[str], rows: Sequence[Row]) -> None:

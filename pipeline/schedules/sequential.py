@@ -63,6 +63,9 @@ class Corrector:
                 Arrays(self.scratch / "step"), results, hands_on or step is not part.steps[-1],
             )  # fmt: skip
             self._take_step(label, part, setting, findings)
+            if step.cut != part.span.start:  # a run that resumes starts from that one
+                for lane in self._lanes:
+                    lane.discard(step.cut)
         findings.seconds = time.monotonic() - started
         if is_new:
             cost = replace(costs.copy_cost(0), memory=part.cost.memory)
@@ -70,11 +73,10 @@ class Corrector:
             self.crew.run_quietly(TITLE, [FinishTask(label, cost, part.span, part.shard, findings, *places)])
         results.folder.remove_all()
         for lane in self._lanes:
-            for cut in part.span:
-                lane.discard(cut)
+            lane.discard(part.span.start)
 
     def _take_step(self, label: str, part: Part, setting: Setting, findings: Findings) -> None:
-        step, shares = setting.step, _shares(self.route.lane.batches)
+        step, shares = setting.step, shares_of(self.route.lane.batches)
         measuring, solving, advancing = (
             replace(cost, memory=min(cost.memory, part.cost.memory))
             for cost in costs.step_costs(step.shard, self.plan.load, len(shares))
@@ -95,7 +97,7 @@ class Corrector:
         setting.scratch.folder.remove_all()
 
 
-def _shares(batches: int) -> list[range]:
+def shares_of(batches: int) -> list[range]:
     """A power of two of them, as fleets usually are."""
     count = min(batches, MOST_SHARES, 2 ** max(1, round(math.log2(batches / BATCHES_IN_A_SHARE))))
     return [range(at, batches, count) for at in range(count)]

@@ -16,20 +16,20 @@ import onnxruntime
 
 from algorithms.device import Device
 from algorithms.divergence import Divergence
-from pipeline.data.samples import SHORTEST_ROW, Rows, count_tokens, cut_into_rows, row_length, take_tokens
+from pipeline.data.samples import Rows, count_tokens, cut_into_rows, row_length, take_tokens
 from pipeline.data.tokens import Tokenization
-from pipeline.models.finding import find_graphs
+from pipeline.models.finding import find_model
 from pipeline.models.source import Source, open_source
 from pipeline.output.report import finite
 from pipeline.planning.plan import decoder_of
 from pipeline.progress import Progress
+from pipeline.redaction import redacted
 from pipeline.scoring import measurements
 from pipeline.scoring.exam import Exam, set_exam
 from pipeline.scoring.isolation import isolated
 from pipeline.scoring.measurements import Profile
 from pipeline.scoring.ranking import Evaluation, Score, ranked
 from pipeline.settings import GATE_TOKENS, Job
-from pipeline.storage.folders import redacted
 from pipeline.version import __version__
 from pipeline.workers import machine
 from shards import views
@@ -81,7 +81,7 @@ def evaluate(
     # `Job` checks the settings that the two commands share.
     given: dict[str, Any] = {"column": column, "samples": samples, "seq_len": seq_len, "threads": threads}
     given["accuracy_level"] = accuracy_level
-    job = Job(os.fspath(original), "unused", **given)
+    job = Job(os.fspath(original), "unused", os.fspath(data) if data else None, **given)
     entrants = [_enter(urls[0], None)]
     entrants += [_enter(url, entrants[0].source) for url in urls[1:]]
     vocabulary = _one_vocabulary(entrants, [entrant.vocabulary for entrant in entrants])
@@ -110,7 +110,7 @@ def evaluate(
 
 def _enter(url: Location, original: Source | None) -> Entrant:
     name = redacted(os.fspath(url))
-    folder, graphs = find_graphs(os.fspath(url))
+    folder, graphs, _ = find_model(os.fspath(url))
     if not graphs:
         raise InputError(f"{name} is a safetensors checkpoint. Pass an ONNX export of it.")
     source = open_source(folder, graphs)
@@ -151,9 +151,7 @@ def _strictest(entrants: Sequence[Entrant]) -> Decoder:
 
 
 def _rows(job: Job, url: str, tokenization: Tokenization, decoder: Decoder) -> Rows:
-    rows = cut_into_rows(
-        tokenization.documents(url), row_length(job, decoder), decoder.fixed_length or SHORTEST_ROW, url
-    )
+    rows = cut_into_rows(tokenization, url, decoder, row_length(job, decoder))
     return list(islice(rows, job.samples)) if job.samples else take_tokens(rows, GATE_TOKENS)
 
 

@@ -4,7 +4,7 @@ import ast
 import csv
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from pipeline.data.datafiles import READERS, find_files, read_file, suffixes
 from pipeline.data.records import ROW_LIMIT, Columns, Record, Records, listed, plain
 from pipeline.data.text_records import SEPARATORS, TITLE_LINES, text_lines
-from pipeline.storage.folders import redacted
+from pipeline.redaction import redacted
 from shards.errors import InputError
 
 BARE_COLUMNS = ("question", "a", "b", "c", "d", "answer")
@@ -41,6 +41,12 @@ class QuestionColumns(Columns):
     @property
     def wanted(self) -> tuple[str, ...]:
         return ("question",)
+
+    def are_among(self, names: Iterable[str]) -> bool:
+        return "question" in map(plain, names)
+
+    def with_lists(self, record: Record, chosen: Mapping[str, str], where: str) -> Record:
+        return record  # a question may look like anything
 
     def choose(self, names: Iterable[str], where: str) -> dict[str, str]:
         names = list(names)

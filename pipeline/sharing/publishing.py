@@ -13,14 +13,14 @@ from deploy import hub
 from deploy.card import CARD_FILE, Feed, Usage, model_card
 from pipeline import units
 from pipeline.errors import JobError
+from pipeline.models.origin import Origin, recorded_origin, well_formed
 from pipeline.models.source import Source
-from pipeline.output.origin import Origin, recorded_origin, well_formed
 from pipeline.output.report import REPORT_FILE, Report
 from pipeline.planning.plan import decoder_of
 from pipeline.progress import Progress
+from pipeline.redaction import redacted
 from pipeline.settings import Job
 from pipeline.sharing.release import Release
-from pipeline.storage.folders import redacted
 from shards import graph
 from shards.errors import InputError
 
@@ -44,7 +44,7 @@ def prepare(job: Job, quiet: bool) -> Callable[[], Publication]:
         )
     with _own_errors():
         hub.Repository(repo_id).check_token()
-    # Data files are checked as they are sent, so a rerun with nothing to send reads none.
+    # The job has just checked every byte, and data files are checked again as they are sent.
     return lambda: publish(Release(job.output, allow_unvalidated=False), repo_id, progress)
 
 
@@ -124,7 +124,8 @@ def _usage(release: Release, repo_id: str, revision: str) -> Usage:
         model = graph.load(release.small[release.graphs[0]], release.graphs[0])
         decoder = decoder_of(model, Source(release.folder, {}, {}, release.small))
         feeds = [Feed(spec.name, spec.role, spec.dtype.name, spec.empty_shape) for spec in decoder.inputs]
-        derived = all(feed.role != "given" and feed.dtype != "bfloat16" for feed in feeds)
+        is_plain = not decoder.named("given", "kept", "adapter") and not any(spec.axes for spec in decoder.inputs)
+        derived = is_plain and all(feed.dtype != "bfloat16" for feed in feeds)
         if derived and len(release.graphs) == 1 and not decoder.fixed_length:
             return replace(usage, feeds=feeds, output=decoder.output)
     return usage

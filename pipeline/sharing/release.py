@@ -2,9 +2,9 @@
 
 import json
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NoReturn
 
 import onnx
@@ -12,13 +12,17 @@ import xxhash
 from pydantic import ValidationError
 
 from pipeline.errors import GateError
-from pipeline.output.delivery import described
-from pipeline.output.naming import is_data, is_graph
+from pipeline.models.origin import ORIGIN_FILE
+from pipeline.output.naming import is_graph
+from pipeline.output.ownership import sealed, unfinished_deliveries
 from pipeline.output.page import PAGE_FILE, report_page
 from pipeline.output.report import REPORT_FILE, Report
-from pipeline.sharing.scrubbing import parts_of, scrubbed_config, scrubbed_graph
-from pipeline.storage.folders import Folder, LocalFolder, open_folder
+from pipeline.sharing.scrubbing import Scrubber, parts_of
+from pipeline.storage.folders import Folder, LocalFolder, described, open_folder
 from shards.errors import InputError
+
+SMALL_BYTES = 2**26  # larger files are streamed, and are not notes or configs to scrub
+RUN_AGAIN = "A delivery was stopped; run `shardquant quantize` again."
 
 
 class Release:
@@ -31,20 +35,30 @@ class Release:
         for name in self.report.files:
             if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
                 raise InputError(f"{self.folder.label(REPORT_FILE)} lists {name!r}, which is outside its folder.")
-        self.originals = {name: self._read(name) for name in self.report.files if not is_data(name)}
-        self.graphs = [name for name in self.originals if is_graph(name)]
+        self.graphs = list(filter(is_graph, self.report.files))
         if not self.graphs:
             raise InputError(f"{self.folder.label(REPORT_FILE)} lists no graph. Quantize the model again.")
-        self.data = {name: self._size(name) for graph in self.graphs for name in self._named_by(graph)}
-        self.small = {name: _scrubbed(name, content) for name, content in self.originals.items()}
-        if self.small != self.originals:  # so that a download agrees with its own report
+        self.originals = {name: self._read(name) for name in self.graphs}
+        models = {name: onnx.ModelProto.FromString(content) for name, content in self.originals.items()}
+        large = [name for graph, model in models.items() for name in _data_files(graph, model)]
+        large += [name for name, file in self.report.files.items() if file.bytes > SMALL_BYTES and name not in models]
+        self.data = {name: self._size(name) for name in large}
+        self.originals = {
+            name: self.originals.get(name) or self._read(name) for name in self.report.files if name not in self.data
+        }
+        scrubber = Scrubber(_needed_names(self.report.files, models.values()))
+        self.small = {name: scrubber.scrubbed(name, content) for name, content in self.originals.items()}
+        self.small.pop(ORIGIN_FILE, None)  # the card says it, or says what the user gave instead
+        if self.small != self.originals or self.report.found_in_place:  # so that a download agrees with its own report
             self.report.files |= {name: described(content) for name, content in self.small.items()}
-            stored = f"{self.report.model_dump_json(indent=1)}\n".encode()
+            self.report.files.pop(ORIGIN_FILE, None)
+            self.report.found_in_place = []
+            stored = sealed(self.report)
         self.small |= {REPORT_FILE: stored, PAGE_FILE: report_page(self.report)}
 
     def check_data(self) -> None:
         for name in self.data:
-            self._check_digest(name, self.folder.digest(name))
+            self._check_digest(name, self.folder.describe(name).xxh128)
 
     def chunks(self, name: str) -> Iterator[memoryview]:
         digest = xxhash.xxh3_128()
@@ -58,7 +72,7 @@ class Release:
         """The check comes last, to cover a change made while the file was in use."""
         with self.folder.on_disk([name]) as directory:
             yield directory / name
-            self._check_digest(name, LocalFolder(directory).digest(name))
+            self._check_digest(name, LocalFolder(directory).describe(name).xxh128)
 
     def named_source(self) -> str | None:
         """What the source's config calls the model: a Hub id, or a path."""
@@ -73,12 +87,6 @@ class Release:
         if not gate and not allow_unvalidated:
             remedy = "Quantize it without --no-validate, or pass --allow-unvalidated."
             raise GateError(f"The model in {label} was not validated. {remedy}", self.report)
-
-    def _named_by(self, graph: str) -> list[str]:
-        tensors = parts_of(onnx.ModelProto.FromString(self.originals[graph]))
-        entries = (entry for tensor in tensors for entry in getattr(tensor, "external_data", ()))
-        locations = {entry.value for entry in entries if entry.key == "location"}
-        return sorted(posixpath.join(posixpath.dirname(graph), location) for location in locations)
 
     def _size(self, name: str) -> int:
         if name not in self.report.files:
@@ -99,12 +107,28 @@ class Release:
             self._refuse(name, "has changed")
 
     def _refuse(self, name: str, state: str) -> NoReturn:
-        remedy = "Restore it, or quantize into an empty OUTPUT."
+        remedy = RUN_AGAIN if unfinished_deliveries(self.folder) else "Restore it, or quantize into an empty OUTPUT."
         raise GateError(f"{self.folder.label(name)} {state}, so this is not the reported model. {remedy}", self.report)
+
+
+def _data_files(graph: str, model: onnx.ModelProto) -> list[str]:
+    entries = (entry for tensor in parts_of(model) for entry in getattr(tensor, "external_data", ()))
+    locations = {entry.value for entry in entries if entry.key == "location"}
+    return sorted(posixpath.normpath(posixpath.join(posixpath.dirname(graph), location)) for location in locations)
+
+
+def _needed_names(files: Iterable[str], models: Iterable[onnx.ModelProto]) -> set[str]:
+    """What a config may refer to."""
+    names = {str(path) for name in files for path in (name, *PurePosixPath(name).parents)}
+    for model in models:
+        names |= {value.name for value in [*model.graph.input, *model.graph.output, *model.graph.node]}
+    return names
 
 
 def _read_report(folder: Folder) -> tuple[bytes, Report]:
     if folder.size(REPORT_FILE) is None:
+        if unfinished_deliveries(folder):
+            raise InputError(f"The model in {folder.label()} is unfinished. {RUN_AGAIN}")
         raise InputError(f"{folder.label()} holds no {REPORT_FILE}. Pass the OUTPUT of `shardquant quantize`.")
     stored = folder.read(REPORT_FILE)
     try:
@@ -114,9 +138,3 @@ def _read_report(folder: Folder) -> tuple[bytes, Report]:
     if report.format_version > Report.model_fields["format_version"].default:
         raise InputError(f"{folder.label()} was written by shardquant {report.shardquant}. Upgrade.")
     return stored, report
-
-
-def _scrubbed(name: str, content: bytes) -> bytes:
-    if is_graph(name):
-        return scrubbed_graph(content)
-    return scrubbed_config(content) if name.endswith(("config.json", "tokens_map.json")) else content

@@ -10,9 +10,10 @@ from pipeline import activation_settings
 from pipeline.data.batches import Batch, in_batches
 from pipeline.data.samples import Samples
 from pipeline.models.source import Source
-from pipeline.output.delivery import described
+from pipeline.output.naming import Naming
 from pipeline.schedules.wave import Route
 from pipeline.settings import FIELDS, Job
+from pipeline.storage.folders import described
 from pipeline.storage.store import WorkStore, key_of, key_of_rows
 from shards.errors import InputError
 
@@ -44,22 +45,24 @@ def rare_settings_of(job: Job, names: tuple[str, ...]) -> dict[str, Any]:
 
 class Checkpoints:
     def __init__(
-        self, store: WorkStore, job: Job, source: Source, samples: Samples, companions: dict[str, bytes]
+        self, store: WorkStore, job: Job, source: Source, samples: Samples, naming: Naming, rare_forms: list[str]
     ) -> None:
+        """`rare_forms` are those in the graph that change where it is cut. Most graphs have none."""
         self._store, self._source, self._samples = store, source, samples
         self._fingerprint, self.glimpses = source.fingerprint(), source.glimpses
+        model = self._fingerprint + rare_forms
         solving = settings_of(job, SOLVE_SETTINGS) | rare_settings_of(job, RARE_SOLVE_SETTINGS)
         if job.mixed:  # the candidates are the same for every budget and schedule
             solving |= {"widths": job.widths, "schedule": "parallel", "bits": None}
         if samples.held:
             solving["tuning"] = len(samples.held)
         recipe = CUTS - 1 + METHODS[job.method].recipe
-        self._first_key = key_of(recipe, self._fingerprint, solving, key_of_rows(samples.calibration))
+        self._first_key = key_of(recipe, model, solving, key_of_rows(samples.calibration))
         reference_key, tuning_key = (
-            key_of(CUTS, self._fingerprint, job.format, key_of_rows(rows))
-            for rows in (samples.gate, samples.tried_on(job))
+            key_of(CUTS, model, job.format, key_of_rows(rows)) for rows in (samples.gate, samples.tried_on(job))
         )
-        digests = {name: described(content).xxh128 for name, content in companions.items()}
+        digests = {name: described(content).xxh128 for name, content in naming.companions().items()}
+        digests |= {name: file.folder.fingerprint(file.name) for name, file in naming.attachments.items()}
         output = settings_of(job, OUTPUT_SETTINGS) | rare_settings_of(job, RARE_OUTPUT_SETTINGS)
         if job.metric:  # nothing tells one function from another, so its trials are never taken as done
             output["metric"] = uuid.uuid4().hex
@@ -79,6 +82,12 @@ class Checkpoints:
 
     def stored_bytes(self) -> int:
         return sum((self.solutions.folder.listing() | self.calibration.lane.folder.listing(deep=True)).values())
+
+    def forget_rows(self) -> None:
+        """Once the job has succeeded. Activations hold their rows, and could be turned back into them anyway."""
+        for route in (self.calibration, self.reference, self.tuning):
+            route.lane.folder.remove_all()
+        self.all_staging.remove_all()
 
     def stop_stacking(self) -> bool:
         """Run calibration rows one at a time from now on. False if they already were."""

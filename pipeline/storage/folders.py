@@ -1,7 +1,7 @@
 """Folders on a disk or in object storage. A file appears whole or not at all."""
 
+import errno
 import os
-import re
 import shutil
 import tempfile
 import uuid
@@ -26,10 +26,8 @@ GLIMPSES = 64
 Chunks = Iterable[bytes | memoryview]
 
 
-def redacted(text: str) -> str:
-    """`text` without the credentials and signatures that URLs can carry."""
-    text = re.sub(r"(:/+)(?:[^\s/]*:\S*|[^\s/]+)@", r"\1", text)
-    return re.sub(r"\?[\w-]+=[^\s'\")]*", "", text)
+def described(content: bytes) -> File:
+    return File(bytes=len(content), xxh128=xxhash.xxh3_128_hexdigest(content))
 
 
 def open_folder(url: str) -> "Folder":
@@ -38,7 +36,7 @@ def open_folder(url: str) -> "Folder":
 
         return RemoteFolder.at(url)
     path = unquote(url.removeprefix("file://")) if url.startswith("file://") else url
-    return LocalFolder(Path(os.path.abspath(Path(path).expanduser())))  # noqa: PTH100
+    return LocalFolder(Path(os.path.abspath(os.path.expanduser(path))))  # noqa: PTH100, PTH111
 
 
 def locate(url: str) -> tuple["Folder", str]:
@@ -48,6 +46,7 @@ def locate(url: str) -> tuple["Folder", str]:
 
 class Folder(ABC):
     reads_ahead = 0
+    chunk_bytes = 2**21
 
     @abstractmethod
     def __truediv__(self, name: str) -> "Folder": ...
@@ -67,6 +66,14 @@ class Folder(ABC):
     @abstractmethod
     def listing(self, deep: bool = False) -> dict[str, int]:
         """Each file's size, by its relative name. A folder that does not exist is empty."""
+
+    @abstractmethod
+    def subfolders(self) -> list[str]:
+        """The names of those directly inside it, sorted."""
+
+    @abstractmethod
+    def stamp(self, name: str) -> str:
+        """Something that changes when the file does, and that needs none of it to be read."""
 
     @abstractmethod
     def fingerprint(self, name: str) -> str:
@@ -97,7 +104,7 @@ class Folder(ABC):
         """A local folder that holds these files."""
 
     @abstractmethod
-    def take(self, name: str, source: "Folder", durably: bool = False) -> None:
+    def take(self, name: str, source: "Folder") -> None:
         """Bring a file here by the quickest way, which may remove it from `source`."""
 
     @abstractmethod
@@ -114,6 +121,21 @@ class Folder(ABC):
     def remove_if_empty(self) -> None:  # noqa: B027
         """Object stores have no empty folders."""
 
+    def flush(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Make these files, and their names, outlast a power cut. An object store's already do."""
+
+    def is_blocked(self, name: str) -> bool:
+        """Whether a link or a folder has this name, or a file has that of a folder on the way to it."""
+        return False
+
+    @property
+    def address(self) -> str:
+        """Its label, with any links resolved, to tell whether one folder is inside another."""
+        return self.label().rstrip("/")
+
+    def contains(self, other: "Folder") -> bool:
+        return f"{other.address}/".startswith(f"{self.address}/")
+
     def write(self, name: str | Callable[[str], str], chunks: Chunks) -> tuple[str, File]:
         """Write a file. A function as `name` names it after its digest."""
         digest = xxhash.xxh3_128()
@@ -127,14 +149,15 @@ class Folder(ABC):
             self._publish(draft, final)
         return final, File(bytes=size, xxh128=digest.hexdigest())
 
-    def digest(self, name: str) -> str:
-        digest = xxhash.xxh3_128()
+    def describe(self, name: str) -> File:
+        digest, size = xxhash.xxh3_128(), 0
         for chunk in self.chunks(name):
             digest.update(chunk)
-        return digest.hexdigest()
+            size += len(chunk)
+        return File(bytes=size, xxh128=digest.hexdigest())
 
     def chunks(self, name: str) -> Iterator[memoryview]:
-        size, step = self.size(name), 2**25
+        size, step = self.size(name), self.chunk_bytes
         if size is None:
             raise FileNotFoundError(self.label(name))
         return (self.read_range(name, start, min(step, size - start)).data for start in range(0, size, step))
@@ -169,12 +192,19 @@ class LocalFolder(Folder):
                 break
         return sizes
 
+    def subfolders(self) -> list[str]:
+        return sorted(next(os.walk(self.path), ("", [], []))[1])
+
+    def stamp(self, name: str) -> str:
+        status = (self.path / name).stat()
+        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
     def fingerprint(self, name: str) -> str:
         status = (self.path / name).stat()
         if status.st_size > HASHED_UP_TO:
             # Copying tools restore the modification time; none can restore the change time.
             return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        return self.digest(name)
+        return self.describe(name).xxh128
 
     def glimpse(self, name: str) -> str:
         digest = xxhash.xxh3_64()
@@ -213,14 +243,37 @@ class LocalFolder(Folder):
     def on_disk(self, names: Iterable[str]) -> AbstractContextManager[Path]:
         return nullcontext(self.path)
 
-    def take(self, name: str, source: Folder, durably: bool = False) -> None:
-        if isinstance(source, LocalFolder) and source.device == self.device:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._publish(source.path / name, name, durably)
-            return
+    def take(self, name: str, source: Folder) -> None:
+        if isinstance(source, LocalFolder):
+            try:
+                self._publish(source.path / name, name)
+                return
+            except OSError as error:
+                if error.errno != errno.EXDEV:  # another disk, or another mount of this one
+                    raise
         self.write(name, source.chunks(name))
-        if durably:
-            _flush(self.path / name)
+
+    def flush(self, names: Iterable[str]) -> None:
+        paths = {path for name in names for path in (Path(name), *Path(name).parents)}
+        for path in sorted(paths, reverse=True):
+            descriptor = os.open(self.path / path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some shared disks cannot flush a folder
+                    raise
+            finally:
+                os.close(descriptor)
+
+    def is_blocked(self, name: str) -> bool:
+        path, folders = self.path / name, (self.path / folder for folder in Path(name).parents)
+        if path.is_symlink() or (path.exists() and not path.is_file()):
+            return True
+        return any(folder.exists(follow_symlinks=False) and not folder.is_dir() for folder in folders)
+
+    @property
+    def address(self) -> str:
+        return str(self.path.resolve()).rstrip("/")
 
     def check_writable(self) -> None:
         try:
@@ -245,19 +298,6 @@ class LocalFolder(Folder):
         finally:
             draft.unlink(missing_ok=True)
 
-    def _publish(self, draft: Path, name: str, durably: bool = False) -> None:
-        if durably:
-            _flush(draft)
-        (self.path / name).parent.mkdir(exist_ok=True)
-        if draft.parent == self.path:
-            draft.replace(self.path / name)
-            return
-        # Two mounts of one device refuse a rename, and then `move` copies.
-        with self._draft() as nearby:
-            shutil.move(draft, nearby)
-            nearby.replace(self.path / name)
-
-
-def _flush(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+    def _publish(self, draft: Path, name: str) -> None:
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        draft.replace(self.path / name)

@@ -20,7 +20,8 @@ import numpy as np
 
 from algorithms.tiles import tiles
 from pipeline.errors import JobError
-from pipeline.storage.folders import PARTIAL, Folder, LocalFolder, redacted
+from pipeline.redaction import redacted
+from pipeline.storage.folders import PARTIAL, Folder, LocalFolder
 from shards.errors import InputError
 
 ATTEMPTS = 6
@@ -61,6 +62,7 @@ class RemoteFolder(Folder):
     url: str = field(repr=False)  # as the user gave it; only to connect with
     path: str
     reads_ahead = PARTS_IN_FLIGHT
+    chunk_bytes = PART * PARTS_IN_FLIGHT
 
     @classmethod
     def at(cls, url: str) -> RemoteFolder:
@@ -95,6 +97,16 @@ class RemoteFolder(Folder):
             sizes = {entry["name"].lstrip("/")[len(self.path.lstrip("/")) + 1 :]: entry["size"] for entry in files}
             return {name: size for name, size in sizes.items() if name and not name.endswith("/")}
         return {}
+
+    def subfolders(self) -> list[str]:
+        with suppress(FileNotFoundError):
+            entries = self._call("", lambda: self._fs.ls(self.path, detail=True))
+            paths = {entry["name"].strip("/") for entry in entries if entry["type"] == "directory"}
+            return sorted(map(posixpath.basename, paths - {self.path.strip("/")}))
+        return []
+
+    def stamp(self, name: str) -> str:
+        return self.fingerprint(name)
 
     def fingerprint(self, name: str) -> str:
         seen = self.glimpse(name)
@@ -145,7 +157,7 @@ class RemoteFolder(Folder):
                 LocalFolder(Path(directory)).take(name, self)
             yield Path(directory)
 
-    def take(self, name: str, source: Folder, durably: bool = False) -> None:
+    def take(self, name: str, source: Folder) -> None:
         if isinstance(source, RemoteFolder) and source._fs is self._fs:
             self._call(name, lambda: self._fs.cp_file(source._full(name), self._full(name)))
         else:

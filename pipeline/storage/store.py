@@ -3,16 +3,19 @@
 import io
 import json
 import math
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from pipeline.data.batches import Row, Sample
-from pipeline.storage.folders import Folder, open_folder
+from pipeline.storage.folders import Folder, LocalFolder, open_folder
 from shards.errors import DamagedError
 from shards.readahead import ahead
 from shards.spec import Findings
@@ -20,7 +23,9 @@ from shards.tensors import Stored
 
 FORMAT = "shardquant-1"
 SEAL_BYTES = 8
-HEADER_BYTES = 64
+HEADER_BYTES = 128
+INNER_STORE = ".work"
+SHARD_FILE = re.compile(r"([0-9]+)-([0-9]+)\.(done|[0-9a-f]+\.bin)")
 
 
 def key_of(*parts: Any) -> str:
@@ -84,20 +89,35 @@ class Arrays:
     def put(self, key: Any, arrays: Iterable[np.ndarray]) -> None:
         def content() -> Iterator[bytes | memoryview]:
             for array in arrays:
-                header = json.dumps([array.dtype.str, array.shape]).encode().ljust(HEADER_BYTES)
-                yield from (header, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-            yield b"null".ljust(HEADER_BYTES)
+                raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+                yield from _header([array.dtype.str, array.shape, xxhash.xxh3_64_hexdigest(raw)])
+                yield raw
+            yield from _header(None)
 
         self.folder.write(key_of(key), content())
 
     def get(self, key: Any) -> Iterator[np.ndarray]:
         name, offset = key_of(key), HEADER_BYTES
-        content = self.folder.read_range(name, 0, HEADER_BYTES)
-        while header := json.loads(content[-HEADER_BYTES:].tobytes()):
-            dtype, shape = np.dtype(header[0]), header[1]
-            content = self.folder.read_range(name, offset, dtype.itemsize * math.prod(shape) + HEADER_BYTES)
-            offset += len(content)
-            yield content[:-HEADER_BYTES].view(dtype).reshape(shape)
+        _, header = self._read(name, 0, 0)
+        while header:
+            dtype, shape, digest = header
+            raw, header = self._read(name, offset, np.dtype(dtype).itemsize * math.prod(shape))
+            if xxhash.xxh3_64_hexdigest(raw.data) != digest:
+                raise DamagedError(self.folder.label(name))
+            offset += len(raw) + HEADER_BYTES
+            yield raw.view(dtype).reshape(shape)
+
+    def _read(self, name: str, offset: int, length: int) -> tuple[np.ndarray, Any]:
+        """So many bytes, and the header that follows them."""
+        with suppress(EOFError):
+            content = self.folder.read_range(name, offset, length + HEADER_BYTES)
+            if _is_intact(header := content[length:].tobytes()):
+                return content[:length], json.loads(header[:-SEAL_BYTES])
+        raise DamagedError(self.folder.label(name))
+
+
+def _header(fields: Any) -> list[bytes | memoryview]:
+    return _sealed(json.dumps(fields).encode().ljust(HEADER_BYTES - SEAL_BYTES))
 
 
 @dataclass(frozen=True)
@@ -135,18 +155,14 @@ class Solutions:
         self.remember(_marker(span), tensors | {"findings": vars(findings)})
 
     def remember(self, name: str, content: Any) -> None:
-        self.folder.write(name, _sealed(json.dumps(content).encode()))
+        remember(self.folder, name, content)
 
     def recall(self, name: str) -> Any:
-        """None if it is missing or damaged."""
-        with suppress(FileNotFoundError):
-            content = self.folder.read(name)
-            return json.loads(content[:-SEAL_BYTES]) if _is_intact(content) else None
-        return None
+        return recall(self.folder, name)
 
     def spans(self) -> set[range]:
-        names = (name.removesuffix(".done") for name in self.folder.listing() if name.endswith(".done"))
-        return {range(*map(int, name.split("-"))) for name in names}
+        markers = (SHARD_FILE.fullmatch(name) for name in self.folder.listing() if name.endswith(".done"))
+        return {range(int(marker[1]), int(marker[2])) for marker in markers if marker}
 
     def get(self, span: range) -> Solution:
         if (marker := self.recall(_marker(span))) is None:
@@ -164,8 +180,22 @@ class Solutions:
             raise DamagedError(name) from None
 
     def forget(self, damaged: str) -> None:
-        """Have the shard that a damaged file belongs to solved again."""
-        self.folder.remove([damaged.partition(".")[0] + ".done"])
+        """If a damaged file is a shard's, have that shard solved again."""
+        if shard := SHARD_FILE.fullmatch(damaged):
+            self.folder.remove([_marker(range(int(shard[1]), int(shard[2])))])
+
+
+def remember(folder: Folder, name: str, content: Any) -> None:
+    """Store it as sealed JSON."""
+    folder.write(name, _sealed(json.dumps(content).encode()))
+
+
+def recall(folder: Folder, name: str) -> Any:
+    """None if it is missing or damaged."""
+    with suppress(FileNotFoundError):
+        content = folder.read(name)
+        return json.loads(content[:-SEAL_BYTES]) if _is_intact(content) else None
+    return None
 
 
 def _sealed(content: bytes | memoryview) -> list[bytes | memoryview]:
@@ -191,8 +221,10 @@ class WorkStore:
     def of(cls, output: str, work: str | None) -> WorkStore:
         if work:
             return cls(open_folder(work))
-        parent, name = open_folder(output).split()
-        return cls(parent / f"{name}.work")
+        folder = open_folder(output)
+        parent, name = folder.split()
+        beside = parent / f"{name}.work"
+        return cls(beside if _has_room_beside(folder, beside) else folder / INNER_STORE)
 
     @property
     def root(self) -> Folder:
@@ -217,3 +249,15 @@ class WorkStore:
         self.root.remove_all()
         self.home.remove_if_empty()
         return size
+
+
+def _has_room_beside(output: Folder, beside: Folder) -> bool:
+    """Beside a bucket is someone else's bucket. Beside a volume, or the current folder, is not the user's choice."""
+    if not isinstance(output, LocalFolder):
+        parent, _ = output.split()
+        return bool(parent.split()[1])
+    if FORMAT in beside.subfolders():
+        return True
+    path = output.path
+    is_own_place = path.is_mount() or path == Path.cwd() or (path.is_dir() and not os.access(path.parent, os.W_OK))
+    return not is_own_place and FORMAT not in (output / INNER_STORE).subfolders()

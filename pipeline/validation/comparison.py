@@ -82,7 +82,7 @@ def compare_rows(reference: Route, stitched: Stitched, crew: Crew, title: str) -
     plan = stitched.plan
     assert plan.decoder is not None
     *body, head = plan.parts
-    extractor = Extractor(stitched.view, stitched.qdq_level)
+    extractor = Extractor(stitched.view, stitched.qdq_level, plan.decoder.selections)
     # A lane of its own, so that it cannot read a batch that a lost worker wrote late for an earlier model.
     lane = Lane(stitched.folder / "activations" / uuid.uuid4().hex, reference.lane.batches)
     lane.fill(reference.batches)

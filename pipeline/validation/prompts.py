@@ -24,7 +24,7 @@ class Prompts:
         self.rows: list[np.ndarray] = []
         if TOKENIZER_FILE not in source.companions or len(source.graphs) > 1:
             return
-        if decoder.fixed_length or decoder.named("given"):
+        if decoder.fixed_length or decoder.named("given", "embeddings"):
             return
 
         from pipeline.data.tokens import Tokenization  # Arrow and the tokenizer are slow to import

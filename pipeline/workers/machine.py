@@ -13,7 +13,8 @@ from algorithms.device import Device
 from pipeline.workers.fleet import Node
 from shards.errors import GPU_REMEDY, InputError
 
-CGROUP = Path("/sys/fs/cgroup")
+CGROUP, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def this_node(device: str) -> Node:
@@ -41,13 +42,35 @@ def _count_gpus() -> int:
 def cores() -> int:
     process = psutil.Process()
     count = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
-    return min(count, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else count
+    for group in _cgroups("cpu"):
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us") + _numbers(
+            group / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2:
+            count = min(count, math.ceil(quota[0] / quota[1]))
+    return count
 
 
 def free_memory() -> int:
-    limits = _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().available, *limits])
+    free = psutil.virtual_memory().available
+    for group in _cgroups("memory"):
+        limits = (limit for name in MEMORY_LIMITS for limit in _numbers(group / name))
+        # Our own memory is counted in every estimate, and the page cache gives way.
+        used = re.search(r"^(?:anon|total_rss) (\d+)", _text(group / "memory.stat"), re.MULTILINE)
+        by_others = max(0, int(used[1]) - psutil.Process().memory_info().rss) if used else 0
+        free = min([free, *(max(1, limit - by_others) for limit in limits)])
+    return int(free)
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """This process's and all above it, in both versions. A container sees its own as the root; a Slurm job does not."""
+    groups = [CGROUP, CGROUP / controller]
+    for line in _text(OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root, own = CGROUP / controller if controllers else CGROUP, Path(path.lstrip("/"))
+            groups += [root / group for group in (own, *own.parents)]
+    return groups
 
 
 def processor() -> str:
@@ -56,8 +79,12 @@ def processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _numbers(name: str) -> list[int]:
+def _numbers(path: Path) -> list[int]:
     """The numbers in a cgroup file, where no limit is written as `max` or -1."""
+    return [int(word) for word in _text(path).split() if word.isdecimal()]
+
+
+def _text(path: Path) -> str:
     with suppress(OSError):
-        return [int(word) for word in (CGROUP / name).read_text().split() if word.isdecimal()]
-    return []
+        return path.read_text()
+    return ""

@@ -18,7 +18,8 @@ from threadpoolctl import threadpool_limits
 from algorithms.device import Device
 from pipeline import version
 from pipeline.errors import JobError
-from pipeline.storage.folders import Folder, redacted
+from pipeline.redaction import redacted
+from pipeline.storage.folders import Folder
 from pipeline.workers import machine, speed
 from pipeline.workers.context import Context
 from pipeline.workers.fleet import Node, Staffing, Worker

@@ -7,16 +7,17 @@ import signal
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
-from pipeline.storage.folders import redacted
+from pipeline.redaction import redacted
 from pipeline.version import build
 from pipeline.workers.fleet import Node
 from shards.errors import InputError
 
 OBJECT_STORE_BYTES = 100 * 2**20  # only descriptions of tasks pass through it
+SHORT_FOLDERS, LONGEST_PARENT = ("/tmp", "/var/tmp", "/dev/shm"), 26
 DRIVER_SETTINGS = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would answer SIGTERM with a stack dump
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -26,6 +27,7 @@ EMBEDDED_SETTINGS = DRIVER_SETTINGS | {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on 127.0.0.1
     "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",  # at Ray's 15, workers starve on a busy machine
     # Nothing reads these without a dashboard, and they take time from the workers.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -63,7 +65,7 @@ def joined() -> Iterator[None]:
 @contextmanager
 def embedded(node: Node) -> Iterator[None]:
     with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sq-", ignore_cleanup_errors=True)))
+        home = Path(stack.enter_context(_short_folder()))
         # Without this file, the head asks every cloud's metadata address which cloud it is on.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         stack.enter_context(_environment(EMBEDDED_SETTINGS | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
@@ -71,7 +73,7 @@ def embedded(node: Node) -> Iterator[None]:
 
         stack.enter_context(_settings_reread())
         stack.callback(_interrupts_deferred()(ray.shutdown))
-        homes = {name: str(Path.home()) for name in ("HOME", "USERPROFILE")}
+        homes = {name: os.environ.get(name, os.environ.get("HOME", str(home))) for name in ("HOME", "USERPROFILE")}
         with _environment(dict.fromkeys(homes, str(home))), _interrupts_deferred():
             ray.init(
                 address="local",
@@ -83,10 +85,21 @@ def embedded(node: Node) -> Iterator[None]:
                 logging_level=logging.ERROR,
                 log_to_driver=False,
                 _memory=node.memory,
-                # A socket's path has a length limit, and Ray's own folder is used where ours would pass it.
-                _temp_dir=str(home) if len(str(home)) < 40 else None,
+                _temp_dir=str(home),
             )
         yield
+
+
+def _short_folder() -> tempfile.TemporaryDirectory[str]:
+    """Ray keeps its sockets there, and a socket's path has a length limit."""
+    for parent in (os.environ.get("RAY_TMPDIR"), tempfile.gettempdir(), *SHORT_FOLDERS):
+        if parent and len(os.fsencode(parent)) <= LONGEST_PARENT:
+            with suppress(OSError):
+                return tempfile.TemporaryDirectory(prefix="sq-", dir=parent, ignore_cleanup_errors=True)
+    raise InputError(
+        f"Ray needs a folder that it can write to, with a path of at most {LONGEST_PARENT} characters. "
+        "Set RAY_TMPDIR to one, or pass --executor process."
+    )
 
 
 @contextmanager

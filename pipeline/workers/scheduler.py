@@ -5,6 +5,7 @@ highest one running, so one worker is always enough and nothing deadlocks.
 """
 
 import time
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -180,12 +181,9 @@ class Scheduler:
         """The fastest workers, as many as end the wave soonest when it moves at the pace of the slowest of them."""
         able = self._by_speed(task, workers)
         left = len(self._wave([*self._pending, *self._running.values()]))
-        pace = min(
-            (worker.seconds(task.cost) for worker in able),
-            key=lambda pace: pace * -(-left // sum(worker.seconds(task.cost) <= pace for worker in able)),
-            default=0,
-        )
-        return [worker for worker in able if worker.seconds(task.cost) <= pace]
+        paces = [worker.seconds(task.cost) for worker in able]
+        pace = min(paces, key=lambda pace: pace * -(-left // bisect_right(paces, pace)), default=0)
+        return able[: bisect_right(paces, pace)]
 
     def _in_time(self, index: int, worker: Worker, able: Sequence[Worker]) -> bool:
         """Whether `worker` would end a task no later than the clearly faster ones could end all that is waiting."""

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
@@ -43,10 +43,29 @@ def check_lasting(folder: Folder) -> None:
         )
 
 
+def check_venue(job: Job) -> None:
+    """What can be refused without joining a cluster."""
+    if not on_cluster():
+        if job.device == "cuda":
+            check_device(job, [_this_node(job)])
+        return
+    if job.executor == "process":
+        raise InputError("--executor process cannot be used on a cluster. Leave it out, or unset RAY_ADDRESS.")
+    wanted_nodes()
+
+
+def check_device(job: Job, nodes: Sequence[Node]) -> None:
+    if job.device == "cuda" and not any(node.gpus for node in nodes):
+        raise InputError(f"--device cuda needs a GPU and Ray, and no worker would have both. {GPU_REMEDY}")
+
+
+def _this_node(job: Job) -> Node:
+    return machine.this_node("cpu" if job.executor == "process" else job.device)
+
+
 class Venue:
     def __init__(self, job: Job, nodes: list[Node], progress: Progress, is_cluster: bool) -> None:
-        if job.device == "cuda" and not any(node.gpus for node in nodes):
-            raise InputError(f"--device cuda needs a GPU and Ray, and no worker would have both. {GPU_REMEDY}")
+        check_device(job, nodes)
         self.nodes = nodes
         self._job = job
         self._progress = progress
@@ -79,12 +98,8 @@ class Venue:
 @contextmanager
 def open_venue(job: Job, progress: Progress) -> Iterator[Venue]:
     if not on_cluster():
-        yield Venue(
-            job, [machine.this_node("cpu" if job.executor == "process" else job.device)], progress, is_cluster=False
-        )
+        yield Venue(job, [_this_node(job)], progress, is_cluster=False)
         return
-    if job.executor == "process":
-        raise InputError("--executor process cannot be used on a cluster. Leave it out, or unset RAY_ADDRESS.")
     wanted = wanted_nodes()
     with ray_session.joined():
         from pipeline.workers.ray_pool import await_nodes, requested_nodes

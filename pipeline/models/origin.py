@@ -4,11 +4,13 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import yaml
 
-from pipeline.models.finding import find_graphs
+from pipeline.models.finding import Found
+from pipeline.models.source import Source, homes_of
 from pipeline.storage.folders import Folder
 
 ORIGIN_FILE = "shardquant-origin.json"
@@ -33,32 +35,31 @@ def well_formed(metadata: Mapping[str, Any]) -> Origin:
     }
 
 
-def record_origin(model: str, output: Folder) -> None:
-    """Note it beside the output, since `publish` is not told where the source was."""
-    origin = _origin_of(model)
-    if origin == recorded_origin(output):
-        return
-    if origin:
-        output.write(ORIGIN_FILE, [json.dumps(origin, indent=1).encode(), b"\n"])
-    else:
-        output.remove([ORIGIN_FILE])
+def with_origin(source: Source, found: Found) -> Source:
+    """It goes to OUTPUT as one more companion, since `publish` is not told where the source was."""
+    if not (origin := origin_of(found)):
+        return source
+    return replace(source, companions=source.companions | {ORIGIN_FILE: origin_content(origin)})
+
+
+def origin_content(origin: Origin) -> bytes:
+    return f"{json.dumps(origin, indent=1)}\n".encode()
 
 
 def recorded_origin(output: Folder) -> Origin:
-    with suppress(FileNotFoundError, ValueError, TypeError):
+    with suppress(OSError, ValueError, TypeError, RecursionError):
         return well_formed(dict(json.loads(output.read(ORIGIN_FILE))))
     return {}
 
 
-def _origin_of(model: str) -> Origin:
-    folder, graphs = find_graphs(model)
-    parent, name = folder.split()
-    origin = well_formed(_front_matter(parent if name == "onnx" else folder))
-    if not graphs:
+def origin_of(found: Found) -> Origin:
+    label = found.folder.label()
+    origin = well_formed(_front_matter(homes_of(found.folder)[0]))
+    if not found.graphs:
         origin.pop("base_model", None)  # an export's card names the model itself; a checkpoint's, its ancestor
-    if on_hub := re.match(f"hf://(?!(?:buckets|datasets|spaces)/)({REPO_ID})", folder.label()):
+    if on_hub := re.match(f"hf://(?!(?:buckets|datasets|spaces)/)({REPO_ID})", label):
         origin["base_model"] = on_hub[1]
-    elif cached := re.search(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]", folder.label()):
+    elif cached := re.search(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]", label):
         origin["base_model"] = f"{cached[1]}/{cached[2]}"
     return well_formed(origin)
 

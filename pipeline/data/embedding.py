@@ -1,0 +1,65 @@
+"""Rows for a decoder that takes embeddings, made by the graph beside it that turns token ids into them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from algorithms.device import CPU
+from pipeline.data.samples import Samples
+from pipeline.models.source import GENAI_CONFIG, Source, open_source
+from pipeline.settings import Data, Job
+from shards.decoder import EMBEDDINGS, TOKENS, as_records, token_ids
+from shards.errors import InputError
+from shards.interface import free_inputs
+from shards.sessions import explained, open_session
+
+USUAL_FILE = "embed_tokens.onnx"
+
+
+def with_embedding_graph(source: Source, job: Job) -> Source:
+    """Unless the data holds the embeddings itself."""
+    if not any(EMBEDDINGS.encode() in content for content in source.graphs.values()):
+        return source
+    name = source.config(GENAI_CONFIG).get("model", {}).get("embedding", {}).get("filename", USUAL_FILE)
+    if name not in source.folder.listing() or name in source.graphs:
+        return source
+    data = job.calibration or job.validation
+    return source if data and _holds_embeddings(data) else replace(source, embedding_graph=name)
+
+
+def _holds_embeddings(data: Data) -> bool:
+    if isinstance(data, str):
+        from pipeline.data.datafiles import read_records  # Arrow is slow to import
+        from pipeline.data.records import CONTENT, Columns
+
+        with suppress(InputError, StopIteration):
+            _, record = next(read_records(data, Columns(named=EMBEDDINGS, tensors=True)))
+            return np.ndim(record[CONTENT]) > 1
+        return False
+    # A stream cannot be looked into without using it up, and usually holds the graph's own inputs.
+    return not isinstance(data, Sequence) or (isinstance(data[0], Mapping) and EMBEDDINGS in data[0])
+
+
+def embedded(samples: Samples, source: Source) -> Samples:
+    """Each token gains its embedding. The graph's other inputs, such as pictures' features, are given empty."""
+    assert source.embedding_graph is not None
+    embedding = open_source(source.folder, [source.embedding_graph])
+    empty = {}
+    for value in free_inputs(embedding.load()[0].graph):
+        shape = [dim if isinstance(dim, int) else 0 for dim in value.shape or ()]
+        empty[value.name] = np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(value.dtype or onnx.TensorProto.FLOAT))
+    ids_input = next((name for name in empty if name and name.endswith("input_ids")), next(iter(empty)))
+    with source.folder.on_disk(embedding.files) as directory, explained("Pass data with an inputs_embeds column."):
+        session = open_session(directory / source.embedding_graph, CPU)
+
+        def with_embeddings(row: np.ndarray) -> np.ndarray:
+            ids = token_ids(row)[None].astype(empty[ids_input].dtype)
+            fields = {name: row[name] for name in row.dtype.names} if row.dtype.names else {TOKENS: row}
+            fields[EMBEDDINGS] = session.run(None, empty | {ids_input: ids})[0][0]
+            return as_records(fields)
+
+        gate_sets = tuple(replace(each, rows=[*map(with_embeddings, each.rows)]) for each in samples.gate_sets)
+        return replace(samples, calibration=[*map(with_embeddings, samples.calibration)], gate_sets=gate_sets)

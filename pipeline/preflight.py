@@ -1,0 +1,122 @@
+"""Everything that is refused before the work, the cheapest checks first. `quantize` and `plan` both pass through it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.data.embedding import with_embedding_graph
+from pipeline.data.samples import Samples, choose_samples, count_tokens, row_length
+from pipeline.models.adapting import adapted
+from pipeline.models.companions import with_attachments
+from pipeline.models.finding import Found
+from pipeline.models.origin import with_origin
+from pipeline.models.source import GRAPH_FILE, Source, read_companions
+from pipeline.output.delivery import REPORTS, Output
+from pipeline.output.naming import Naming
+from pipeline.planning.costs import Workload
+from pipeline.planning.plan import Planner, check_limits
+from pipeline.settings import Job
+from pipeline.storage.folders import Folder, open_folder
+from pipeline.storage.store import WorkStore
+from pipeline.workers.venue import check_lasting
+from shards.decoder import Decoder, Input
+from shards.errors import InputError
+
+
+@dataclass(frozen=True)
+class Places:
+    output: Output
+    store: WorkStore
+
+    @property
+    def folders(self) -> list[Folder]:
+        return [self.output.folder, self.store.home]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: Source
+    planner: Planner
+    samples: Samples
+    naming: Naming
+    load: Workload
+
+
+def open_places(job: Job) -> Places:
+    if job.output.lower().endswith(".onnx"):
+        raise InputError("OUTPUT is a folder, which gets model.onnx and its companions. Leave out the .onnx.")
+    store, folder = WorkStore.of(job.output, job.work), open_folder(job.output)
+    for place in (folder, store.home):
+        check_lasting(place)
+        place.check_writable()
+    if store.root.contains(folder):
+        raise InputError(f"OUTPUT is inside the work store, {store.root.label()}, which `clean` removes. Move either.")
+    return Places(Output(folder), store)
+
+
+def check_data(job: Job, places: Places | None) -> None:
+    """That it is there, and that the job will not write into it."""
+    for url in _data_urls(job):
+        from pipeline.data.datafiles import READERS, find_files, would_read  # Arrow is slow to import
+
+        find_files(url, READERS)
+        if places and would_read(url, places.output.folder / REPORTS[0]):
+            raise InputError(
+                f"OUTPUT is in the data, {open_folder(url).label()}, so the next run would read its files as rows. "
+                "Choose another OUTPUT, or name the data's files."
+            )
+
+
+def check_apart(found: Found, output: Output) -> None:
+    if found.folder.address in (output.folder.address, (output.folder / "onnx").address):
+        raise InputError(
+            f"OUTPUT is the model's own folder, {output.folder.label()}. Choose another, so the original is kept."
+        )
+
+
+def check_before_converting(job: Job, checkpoint: Folder, output: Output) -> None:
+    """What a checkpoint's configs already show. It is always a language model."""
+    configs = Source(checkpoint, {}, {}, dict(read_companions(checkpoint, "config.json")))
+    tokens = Input("input_ids", "tokens", np.dtype(np.int64))
+    decoder = Decoder((tokens,), "logits", configs.setting("max_position_embeddings"), None)
+    check_limits(job, predicts_tokens=True)
+    if job.calibrated or job.validate:
+        row_length(job, decoder)
+        for url in _data_urls(job):
+            from pipeline.data.tokens import Tokenization  # Arrow and the tokenizer are slow to import
+
+            next(Tokenization(configs, decoder, configs.setting("vocab_size"), job.column).documents(url), None)
+    if job.layout == "plain":
+        output.check({GRAPH_FILE: None}, may_fail=False)
+
+
+def read_inputs(job: Job, found: Found, source: Source, places: Places | None) -> Inputs:
+    excluded = [*map(open_folder, _data_urls(job)), *(places.folders if places else ())]
+    source = with_attachments(source, found.folder, found.is_loose, excluded)
+    source = with_origin(adapted(source, job), found)
+    source = with_embedding_graph(source, job)
+    planner = Planner(job, source)
+    naming = Naming(job, source, planner.is_half)
+    samples = Samples()
+    if planner.decoder:
+        samples = choose_samples(job, source, planner.decoder, planner.vocabulary, planner.reads_rows)
+    if job.calibrated or job.mixed:
+        samples = samples.with_tuning(job)
+    return Inputs(source, planner, samples, naming, _workload(job, samples))
+
+
+def _workload(job: Job, samples: Samples) -> Workload:
+    rows = samples.calibration + samples.gate
+    size = sum(row.nbytes if isinstance(row, np.ndarray) else row.dtype.itemsize for row in rows)
+    return Workload(
+        calibration_tokens=count_tokens(samples.calibration),
+        gate_tokens=count_tokens(samples.gate),
+        row_length=max(map(len, rows), default=0),
+        tried_tokens=count_tokens(samples.tried_on(job)),
+        token_bytes=size // max(1, count_tokens(rows)),
+    )
+
+
+def _data_urls(job: Job) -> Iterable[str]:
+    return [data for data in (job.calibration, job.validation) if isinstance(data, str)]

@@ -1,0 +1,114 @@
+"""OUTPUT gets every file that the source's loaders may need, and none that is private or of no use."""
+
+import json
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+
+from pipeline import InputError, Job, package, quantize
+from pipeline.models import companions
+from pipeline.sharing import release
+from tests import graphs
+from tests.helpers import RTN, files_in, run, session, write_files
+
+NEEDED = [
+    "modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "sentence_bert_config.json", "source.spm",
+    "sentencepiece.bpe.model", "tekken.json", "additional_chat_templates/tool_use.jinja", "tokens.txt", "voices.bin",
+    "voices/af.bin", "espeak-ng-data/lang/gmw/en", "selected_tags.csv", "inference.yml", "style.onnx_adapter",
+    "THIRD_PARTY_NOTICES.md", "LICENSES/MIT.txt", "never-seen-before.xyz",
+]  # fmt: skip
+LEFT = [
+    ".env", ".git/config", "._model.onnx", "hf_token.txt", "credentials.json", "id_rsa", "model.safetensors",
+    "pytorch_model.bin", "model_fp16.onnx", "model_fp16.onnx_data", "model_fp16.onnx.json", "training_args.bin",
+    "trainer_state.json", "runs/events", "checkpoint-500/config.json", "train.csv", "rows.parquet", "export.log",
+    "calibration.txt", "export.py", "README.md", "int8/model.onnx", "report.json",
+]  # fmt: skip
+OWN = {"model.onnx", "report.json", "report.html"}
+
+
+@pytest.fixture
+def source(tmp_path):
+    return graphs.products(tmp_path / "m", [np.ones((64, 64))])
+
+
+def copied(out):
+    return {name for name in files_in(out).keys() - OWN if not name.endswith(".data")}
+
+
+def test_what_is_copied_and_what_is_said(source, out, capsys):
+    write_files(source, {name: name for name in NEEDED + LEFT})
+    quantize(Job(source, out, **RTN))
+    assert {name: files_in(out)[name].decode() for name in copied(out)} == {name: name for name in NEEDED}
+    said = "".join(line for line in capsys.readouterr().err.splitlines() if "Not copied" in line)
+    assert [name for name in LEFT if name.split("/")[0] not in said] == []
+    assert "hf_token" not in (out / "report.json").read_text()
+
+
+def test_a_changed_file_is_delivered_again(source, out):
+    for content in ("before", "after!"):
+        run(write_files(source, {"1_Pooling/config.json": content}), out, **RTN)
+        assert (out / "1_Pooling/config.json").read_text() == content
+
+
+def test_the_jobs_own_data_and_places_are_not_copied(model, tmp_path):
+    source = write_files(shutil.copytree(model, tmp_path / "m"), {"mine.json": "[[3, 4, 5]]"})
+    first, again = (run(source, source / "q", source / "mine.json", work=source / "w", validate=False) for _ in "12")
+    assert first == again and copied(source / "q") == {"genai_config.json"}
+
+
+def test_code_is_copied_only_if_a_config_asks_for_some(source, out):
+    write_files(source, {"tokenization_own.py": "", "tokenizer_config.json": '{"auto_map": {}}'})
+    assert "tokenization_own.py" in run(source, out, **RTN).files
+
+
+def test_a_link_out_of_the_folder_is_not_followed(source, tmp_path, out):
+    write_files(tmp_path, {"private/notes.json": "{}"})
+    (source / "extra.json").symlink_to(tmp_path / "private/notes.json")
+    (source / "extras").symlink_to(tmp_path / "private")
+    run(source, out, **RTN)
+    assert not copied(out)
+
+
+def test_a_file_among_strangers_takes_only_its_own_along(source, out):
+    (source / "model.onnx").rename(source / "amy.onnx")
+    write_files(source, {"amy.onnx.json": "amy", "john.onnx.json": "john", "MODEL_CARD": "terms", "taxes/2026.txt": ""})
+    run(source / "amy.onnx", out, **RTN)
+    assert copied(out) == {"model.onnx.json", "MODEL_CARD"}
+    assert (out / "model.onnx.json").read_text() == "amy"
+
+
+def test_a_repository_with_its_graph_in_a_folder(source, tmp_path, out):
+    repository = write_files(tmp_path / "repository", {"config.json": "{}", "1_Pooling/config.json": "{}"})
+    shutil.move(source, repository / "onnx")
+    run(repository / "onnx/model.onnx", out, **RTN)
+    assert copied(out) == {"config.json", "1_Pooling/config.json"}
+
+
+@pytest.mark.parametrize("vision", ["vision.onnx", "model.onnx", "vision/model.onnx"])
+def test_each_graph_that_the_config_names_comes_along(model, tmp_path, out, monkeypatch, vision):
+    source = shutil.copytree(model, tmp_path / "m")
+    (source / "model.onnx").rename(source / "text.onnx")
+    encoder = graphs.products(tmp_path / "v", [np.eye(64)], location="seen.bin")
+    write_files(source, {vision: (encoder / "model.onnx").read_bytes()})
+    shutil.copy(encoder / "seen.bin", (source / vision).parent)
+    config = json.loads((source / "genai_config.json").read_text())
+    config["model"]["decoder"]["filename"], config["model"]["vision"] = "text.onnx", {"filename": vision}
+    (source / "genai_config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="another type"):
+        run(source, out, dtype="fp16", **RTN)
+    run(source, out, **RTN)
+    monkeypatch.setattr(release, "SMALL_BYTES", 2000)
+    package([out], tmp_path / "p.zip", allow_unvalidated=True)
+    zipfile.ZipFile(tmp_path / "p.zip").extractall(tmp_path / "p")
+    named = json.loads((tmp_path / "p/out/genai_config.json").read_text())["model"]
+    x = np.ones((1, 64), np.float32)
+    assert np.array_equal(session(tmp_path / "p/out" / named["vision"]["filename"]).run(None, {"x": x})[0], x)
+    assert b"MatMulNBits" in (tmp_path / "p/out" / named["decoder"]["filename"]).read_bytes()
+
+
+def test_a_folder_of_countless_files_is_refused(source, out, monkeypatch):
+    monkeypatch.setattr(companions, "MOST_ENTRIES", 5)
+    with pytest.raises(InputError, match="a folder of its own"):
+        run(write_files(source, {f"a/{number}": "" for number in range(5)}), out, **RTN)
