@@ -43,7 +43,7 @@ def left_behind_lines(reasons: Mapping[str, str]) -> Iterator[str]:
     for reason in dict.fromkeys(reasons.values()):
         names = [printable(name) for name in reasons if reasons[name] == reason]
         more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-        yield f"Not copied, as {reason}: {', '.join(names[:NAMES_SHOWN])}{more}"
+        yield f"Not copied ({reason}): {', '.join(names[:NAMES_SHOWN])}{more}"
 
 
 def summary_lines(report: Report, where: str) -> Iterator[str]:

@@ -66,5 +66,13 @@ def no_room(monkeypatch):
     return sizes
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share servers run in one process, in their order, and the others beside them."""
+    for item in items:
+        if {"s3", "cluster", "server", "browser"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("servers"))
+
+
 def pytest_addoption(parser):
     parser.addoption("--trials", type=int, default=3, help="how many seeded kill trials to run")

@@ -15,7 +15,7 @@ from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
 from pipeline.planning.plan import Planner
 from shards.decoder import SCORED, is_marked, token_ids
-from tests import speakers
+from tests import graphs, speakers
 from tests.helpers import ROOT, cli, report_of, run, write_rows
 from tests.other_graphs import picture_classifier
 
@@ -183,6 +183,19 @@ def test_a_tokenizer_that_cannot_spell_the_text_leaves_the_users_data_usable(spe
     assert run(model, out, genes, bits=8).validation.sets[-1].data == "seeded random tokens"
     with pytest.raises(InputError, match="cannot be spelt"):
         run(model, tmp_path / "other")
+
+
+def test_a_tokenizer_that_drops_most_of_the_text_gets_random_tokens(speaker, tmp_path, out):
+    model = shutil.copytree(speaker, tmp_path / "m")
+    Tokenizer(models.BPE({str(digit): digit for digit in range(10)}, [])).save(str(model / "tokenizer.json"))
+    assert list(run(model, out, samples=2, validate=False).calibration.sources) == ["seeded random tokens"]
+
+
+def test_a_tokenizer_of_a_smaller_model_neither_convicts_nor_tops_up(tmp_path, out):
+    model = graphs.token_model(tmp_path / "m", lambda b, x: x, graphs.Builder().table(64, 1024))
+    speakers.byte_tokenizer().save(str(model / "tokenizer.json"))
+    report = run(model, out, [{"input_ids": row} for row in graphs.token_rows(8, 64, vocabulary=1024)])
+    assert report.status == "passed" and list(report.calibration.sources) == ["the user's data"]
 
 
 def test_other_models_still_need_data(tmp_path, out):

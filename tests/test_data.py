@@ -59,6 +59,9 @@ FILES = {
     "late mask.jsonl": lambda path: path.write_text(
         "\n".join([LINES[0], *(json.dumps({"input_ids": [*row, 9], "attention_mask": [*row, 0]}) for row in ROWS[1:])])
     ),
+    "words.parquet": lambda path: write_rows(
+        path, [[*row, 9] for row in ROWS], "Input Ids", **{"Attention-Mask": [[*row, 0] for row in ROWS]}
+    ),
     "mixed.jsonl": lambda path: path.write_text(
         "\n".join(json.dumps({"id": index or "first", "input_ids": row}) for index, row in enumerate(ROWS))
     ),

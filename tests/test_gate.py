@@ -3,6 +3,7 @@ import pytest
 
 from pipeline import GateError, InputError
 from pipeline.planning import costs
+from pipeline.validation.comparison import CompareTask
 from pipeline.workers import machine
 from shards import solving, stitching
 from tests import graphs
@@ -81,7 +82,8 @@ def test_figures_are_those_of_the_accuracy_level_that_the_model_will_run_at(tmp_
 
 def test_workers_that_share_the_head_give_the_figures_of_one(model, data, tmp_path, monkeypatch):
     monkeypatch.setattr(costs, "SHARE_FLOPS", 1)
+    shares, compare = [], CompareTask.run
+    monkeypatch.setattr(CompareTask, "run", lambda self, context: shares.append(self.share) or compare(self, context))
     alone, shared = (run(model, tmp_path / str(n), data, workers=n, threads=1, **SHORT) for n in (1, 2))
     assert shared.validation == alone.validation
-    heads = {shift.worker for shift in shared.timeline if shift.task == "the head"}
-    assert len(heads) == min(2, machine.cores())
+    assert len(shares) == 1 + min(2, machine.cores())

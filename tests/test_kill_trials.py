@@ -1,6 +1,6 @@
 """Kill a worker, a node or the driver at a seeded moment, on a real cluster with everything on S3.
 
-`pytest tests/test_kill_trials.py --trials 19 -s` runs every victim in every stage.
+`pytest tests/test_kill_trials.py --trials 19 -n 0 -s` runs every victim in every stage.
 """
 
 import os

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from pipeline.data.tokens import Tokenization
 
 TEXT_FOLDER = files("pipeline.data") / "builtin_text"
-LABEL = "The built-in text"
+LABEL, HELD_BACK = "The built-in text", "held_back.jsonl"
+MOST_BYTES_PER_TOKEN = 20  # beyond it, the tokenizer drops what it does not know
 SHORTEST_EXCERPT = 96
 SHORTEST_REST = 16  # of a passage that a row has cut short; fewer tokens are dropped
 COMMONEST_SHARE = 0.5  # of one token in the text, above which the tokenizer does not know its words
@@ -36,13 +37,13 @@ class BuiltIn:
     @cached_property
     def _held_back(self) -> list[np.ndarray]:
         """Raises `InputError` if the tokenizer is damaged, or is another model's."""
-        return self._passages("held_back.jsonl") if TOKENIZER_FILE in self._source.companions else []
+        return self._passages(HELD_BACK) if TOKENIZER_FILE in self._source.companions else []
 
     @cached_property
     def is_text(self) -> bool:
         """Whether the model has a tokenizer that can spell the text."""
         with suppress(InputError):
-            return _is_varied(self._held_back)
+            return _is_spelt(self._held_back)
         return False
 
     @property
@@ -58,7 +59,7 @@ class BuiltIn:
         """By default, enough for a default calibration. There are fewer than `count` if the text runs out."""
         count = count or math.ceil(DEFAULT_TOKENS / self._length)
         # A damaged tokenizer is an error here, since random tokens would quietly give a worse model.
-        if not _is_varied(self._held_back):
+        if not _is_spelt(self._held_back):
             return self._random_rows(count, seed=1 + (shuffle or 0))
         passages = self._passages("calibration.jsonl")
         if shuffle is not None:
@@ -128,6 +129,7 @@ def _excerpts(passages: list[np.ndarray], tokens: int) -> list[np.ndarray]:
     return [passage[:share] for passage in passages]
 
 
-def _is_varied(passages: list[np.ndarray]) -> bool:
+def _is_spelt(passages: list[np.ndarray]) -> bool:
     counts = Counter(token for passage in passages for token in passage[TOKENS].tolist())
-    return bool(counts) and max(counts.values()) <= COMMONEST_SHARE * counts.total()
+    keeps_the_text = counts.total() * MOST_BYTES_PER_TOKEN >= len((TEXT_FOLDER / HELD_BACK).read_bytes())
+    return keeps_the_text and max(counts.values()) <= COMMONEST_SHARE * counts.total()

@@ -1,5 +1,6 @@
 """What every reader of data yields: records that hold only the columns in use, each with where it is."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
@@ -100,7 +101,7 @@ Reader = Callable[[BinaryIO, str, Columns], Records]
 
 
 def plain(column: str) -> str:
-    return column.strip().lower()
+    return re.sub(r"[\s-]+", "_", column.strip().lower())
 
 
 def listed(columns: list[str]) -> list[str]:

@@ -23,7 +23,7 @@ MOST_ENTRIES = 10_000  # files and folders
 PRIVATE, OTHER_WEIGHTS = "hidden, or perhaps secret", "other copies of the model"
 TRAINING, DATA, UNRELATED = "records of training", "data", "documents, scripts and media"
 ABOUT_THE_SOURCE, LINK = "about the float model", "links out of the folder"
-ELSEWHERE = "in a folder that may not be the model's own (pass the folder as MODEL to copy them)"
+ELSEWHERE = "they may not be the model's; pass its folder as MODEL to copy them"
 DATA_WORDS = r"calib\w*|train\w*|tests?|eval\w*|val|valid\w*|dev|data|datasets?|samples?|corpus|rows"
 # Each is searched for in a file's name, in lower case.
 LEFT_FILES = {
