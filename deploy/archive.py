@@ -3,6 +3,7 @@
 import json
 import math
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -50,7 +51,6 @@ def write_zip(path: Path, members: Sequence[Member], size: Callable[[int], str])
                 for chunk in chunks:
                     file.write(chunk)
 
-        archive.comment = COMMENT
         add("README.md", [render("ranking.md.jinja", size=size, **ranking).encode()])
         add("ranking.json", [json.dumps(ranking, indent=1).encode(), b"\n"])
         for member in members:
@@ -58,12 +58,19 @@ def write_zip(path: Path, members: Sequence[Member], size: Callable[[int], str])
                 add(f"{member.name}/{name}", [content])
             for name, chunks in member.large.items():
                 add(f"{member.name}/{name}", chunks, large=True)
+        archive.comment = _seal(archive)
 
 
 def is_package(file: BinaryIO) -> bool:
+    """Whether shardquant wrote it, and it is unchanged. Those of releases before 0.4.0 have no seal to tell by."""
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
-        return archive.comment == COMMENT
+        return archive.comment in (_seal(archive), COMMENT)
     return False
+
+
+def _seal(archive: zipfile.ZipFile) -> bytes:
+    members = [(entry.filename, entry.file_size, entry.CRC) for entry in archive.infolist()]
+    return b"%s %08x" % (COMMENT, zlib.crc32(json.dumps(members).encode()))
 
 
 def _basis(gate: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -1,14 +1,14 @@
 """Plans and results as text."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from deploy.text import calibration_summary
 from pipeline.output.report import Report, Validation
 from pipeline.units import duration, size
 
-NAMES_SHOWN = 12
+NAMES_SHOWN = 20
 MUCH_IN_FLOAT = 0.1  # of the source's size
 
 
@@ -24,7 +24,7 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     for reason, weights in by_reason.items():
         yield f"\nLeft in float, because {printable(reason)}:"
         yield from (f"  {size(weight['bytes']):>10}  {printable(weight['name'])}" for weight in weights)
-    if notes := [*left_behind_lines(plan["left_behind"]), *map(_missing_line, plan["missing_data_files"])]:
+    if notes := [*copying_lines(plan["copied"], plan["left_behind"]), *map(_missing_line, plan["missing_data_files"])]:
         yield "\n" + "\n".join(notes)
     where = "in one process" if plan["executor"] == "process" else "on Ray"
     yield f"\nOutput size  {size(plan['output_bytes'])}, from {size(plan['source_bytes'])}"
@@ -39,11 +39,18 @@ def _missing_line(name: str) -> str:
     return f"The data file {printable(name)} is missing, and `quantize` needs it"
 
 
-def left_behind_lines(reasons: Mapping[str, str]) -> Iterator[str]:
-    for reason in dict.fromkeys(reasons.values()):
-        names = [printable(name) for name in reasons if reasons[name] == reason]
-        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-        yield f"Not copied ({reason}): {', '.join(names[:NAMES_SHOWN])}{more}"
+def copying_lines(copied: Collection[str], left_behind: Mapping[str, str]) -> Iterator[str]:
+    if copied:
+        yield f"Copied: {_some(copied)}"
+    for reason in dict.fromkeys(left_behind.values()):
+        yield f"Not copied ({reason}): {_some([name for name in left_behind if left_behind[name] == reason])}"
+
+
+def _some(names: Collection[str]) -> str:
+    """A subfolder's files count as one."""
+    shown = [printable(name) for name in dict.fromkeys("".join(name.partition("/")[:2]) for name in names)]
+    more = f" and {len(shown) - NAMES_SHOWN} more" if len(shown) > NAMES_SHOWN else ""
+    return ", ".join(shown[:NAMES_SHOWN]) + more
 
 
 def summary_lines(report: Report, where: str) -> Iterator[str]:

@@ -10,7 +10,7 @@ from pipeline import preflight, units
 from pipeline.building import Builder
 from pipeline.choices import tuning
 from pipeline.data.embedding import embedded
-from pipeline.display import left_behind_lines
+from pipeline.display import copying_lines
 from pipeline.errors import GateError, JobError
 from pipeline.models.export import open_checkpoint
 from pipeline.models.finding import find_model
@@ -39,7 +39,7 @@ def run(job: Job, quiet: bool) -> Report:
     started, progress = time.monotonic(), Progress(quiet)
     check_venue(job)
     places = preflight.open_places(job)
-    preflight.check_data(job, places)
+    data = preflight.check_data(job, places)
     found = find_model(job.model)
     preflight.check_apart(found, places.output)
     if found.graphs:
@@ -47,7 +47,7 @@ def run(job: Job, quiet: bool) -> Report:
     else:
         preflight.check_before_converting(job, found.folder, places.output)
         source = open_checkpoint(found.folder, places.store, progress)
-    inputs = preflight.read_inputs(job, found, source, places)
+    inputs = preflight.read_inputs(job, found, source, data, places)
     return _Run(job, inputs, places.store, places.output, progress, started).to_the_end()
 
 
@@ -103,6 +103,8 @@ class _Run:
             finally:
                 with suppress(JobError):
                     self.stored.staging.remove_all()
+        if not self.job.work:  # then no other OUTPUT shares the store, and what stopped jobs left is of no more use
+            self.store.forget_rows()
         return self._done(report)
 
     def _done(self, report: Report) -> Report:
@@ -171,6 +173,7 @@ class _Run:
         self.stored.check_source()
         if report.validation and (failure := report.validation.failure):
             where = self.output.record_failure(report)
+            self.stored.forget_rows()
             raise GateError(f"Validation failed: {failure}. No model was written; see {where}.", report)
         staging = self.stored.staging
         for name, content in self.naming.companions(report.files).items():
@@ -189,5 +192,5 @@ class _Run:
             self.progress.say(f"Calibration: {calibration_summary(used.model_dump())}{shortfall}")
         elif self.job.calibration and not self.job.validate:
             self.progress.say(f"Calibration: none, since --method {self.job.method} needs no data")
-        for line in left_behind_lines(self.source.left_behind):
+        for line in copying_lines([*self.source.companions, *self.naming.attachments], self.source.left_behind):
             self.progress.say(line)

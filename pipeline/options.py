@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from pipeline.settings import FIELDS, OPPOSITES, Job, flag
+from pipeline.settings import FIELDS, GATE_SETTINGS, OPPOSITES, Job, flag
 
 METAVARS = {
     "column": "NAME",
@@ -50,4 +50,8 @@ def job_from(config: str | None, given: dict[str, Any], defaults: Mapping[str, A
     from pipeline.jobfile import read_settings  # YAML and storage are too slow to import for --help
 
     flags = {name: value for name, value in given.items() if value not in (None, ())}
-    return Job(**dict(defaults) | (read_settings(config) if config else {}) | flags)
+    settings = dict(defaults) | (read_settings(config) if config else {})
+    # A job file's limits lie unused while the gate is off.
+    if str(flags.get("validate", settings.get("validate"))).lower() in ("false", "no", "off"):
+        settings = {name: value for name, value in settings.items() if name not in GATE_SETTINGS}
+    return Job(**settings | flags)

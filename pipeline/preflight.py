@@ -55,17 +55,20 @@ def open_places(job: Job) -> Places:
     return Places(Output(folder), store)
 
 
-def check_data(job: Job, places: Places | None) -> None:
-    """That it is there, and that the job will not write into it."""
+def check_data(job: Job, places: Places | None) -> list[Folder]:
+    """That it is there, and that the job will not write into it. Returns where it and its files are."""
+    found = []
     for url in _data_urls(job):
         from pipeline.data.datafiles import READERS, find_files, would_read  # Arrow is slow to import
 
-        find_files(url, READERS)
+        folder, names = find_files(url, READERS)
+        found += [open_folder(url), *(folder / name for name in names)]
         if places and would_read(url, places.output.folder / REPORTS[0]):
             raise InputError(
                 f"OUTPUT is in the data, {open_folder(url).label()}, so the next run would read its files as rows. "
                 "Choose another OUTPUT, or name the data's files."
             )
+    return found
 
 
 def check_apart(found: Found, output: Output) -> None:
@@ -91,8 +94,8 @@ def check_before_converting(job: Job, checkpoint: Folder, output: Output) -> Non
         output.check({GRAPH_FILE: None}, may_fail=False)
 
 
-def read_inputs(job: Job, found: Found, source: Source, places: Places | None) -> Inputs:
-    excluded = [*map(open_folder, _data_urls(job)), *(places.folders if places else ())]
+def read_inputs(job: Job, found: Found, source: Source, data: list[Folder], places: Places | None) -> Inputs:
+    excluded = [*data, *(places.folders if places else ())]
     source = with_attachments(source, found.folder, found.is_loose, excluded)
     source = with_origin(adapted(source, job), found)
     source = with_embedding_graph(source, job)

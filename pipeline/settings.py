@@ -13,6 +13,7 @@ from pydantic_core import ArgsKwargs
 from algorithms.methods import METHODS
 from pipeline import activation_settings
 from pipeline.redaction import redacted
+from pipeline.streams import Stream
 from pipeline.targets import TARGETS
 from shards.errors import InputError
 from shards.overrides import Override
@@ -23,6 +24,7 @@ GATE_TOKENS = 4096  # in each set of rows
 MAX_KL = 0.4
 MAX_LOSS, MAX_TRIALS = 0.01, 12
 DEFAULT_SAMPLES, GATE_SAMPLES = 128, 64  # for a model that is not a language model
+GATE_SETTINGS = ("validation", "max_kl", "min_snr", "min_agreement")
 # A switch's other spelling, as a flag and in a job file.
 OPPOSITES = {"symmetric": "asymmetric", "validate": "no_validate", "per_channel": "per_tensor"}
 
@@ -42,7 +44,7 @@ def _as_data(value: Any) -> Any:
     is_stream = isinstance(value, Iterable) and not isinstance(value, Mapping | bytes) and not hasattr(value, "dtype")
     if not (value is None or is_stream or hasattr(value, "get_next")) or (isinstance(value, str | list) and not value):
         raise ValueError("give a location, an iterable of feed dictionaries, or an object with get_next()")
-    return value
+    return value if isinstance(value, str | list | Stream | None) else Stream(value)
 
 
 def _as_choice(value: Any) -> Any:
@@ -235,6 +237,11 @@ class Job:
             "--column names a column of the data. Pass --calibration DATA or --validation DATA.": (
                 self.column and not (self.calibration or self.validation)
             ),
+            "--validation is for the gate, which --no-validate turns off. Use one.": self.validation
+            and not self.validate,
+            "A stricter limit is for the gate, which --no-validate turns off. Use one.": (
+                self.stricter_limits and not self.validate
+            ),
             "--schedule sequential needs --method gptq.": self.schedule == "sequential" and self.method != "gptq",
             "--zero-points float needs an asymmetric grid of one width, 2 or 4 bits, and --format nbits.": (
                 self.zero_points == "float"
@@ -247,6 +254,12 @@ class Job:
         conflicts |= activation_settings.conflicts(self, {name: flag(OPPOSITES.get(name, name)) for name in changed})
         if conflict := next((message for message, holds in conflicts.items() if holds), None):
             raise InputError(conflict)
+
+    @property
+    def stricter_limits(self) -> list[str]:
+        """The gate's limits that are tighter than by default. A looser one is kept even where it is not checked."""
+        higher = [name for name in ("min_snr", "min_agreement") if getattr(self, name) > FIELDS[name].default]
+        return ["max_kl", *higher] if self.max_kl < MAX_KL else higher
 
     def legal(self, name: str) -> tuple[Any, ...]:
         """The values that a setting may have on this job's target."""

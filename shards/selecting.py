@@ -147,7 +147,7 @@ class Selection:
 
     def _find_adapted(self) -> set[ir.Node]:
         """From each default that may be fed, up to the sum in which its branch joins the model."""
-        pending, nodes = list(filter(is_fed, self._graph.inputs)), set()
+        pending, nodes = list(filter(is_fed, self._graph.inputs)), set[ir.Node]()
         while pending:
             for node in set(pending.pop().consumers()) - nodes:
                 nodes.add(node)

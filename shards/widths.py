@@ -31,8 +31,9 @@ def activation_widths(graph: ir.Graph, uses: Sequence[Use]) -> dict[ir.Value, fl
             width, area = 0, None
         elif node.op_type == "Split":
             width /= len(node.outputs)
+        strides = node.attributes.get_ints("strides", (1,))
         for value in node.outputs:
             channels[value] = multiplied.get(value, width)
             if area is not None:
-                pixels[value] = area / math.prod(node.attributes.get_ints("strides") or [1])
+                pixels[value] = area / math.prod(strides)
     return {value: width * pixels.get(value, 1) for value, width in channels.items()}

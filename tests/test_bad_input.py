@@ -6,6 +6,7 @@ from click.testing import CliRunner
 
 from pipeline import InputError, Job
 from pipeline.cli import commands
+from pipeline.options import job_from
 from tests import graphs
 from tests.helpers import RTN, cli, digests, run, write_files, write_rows
 
@@ -56,6 +57,9 @@ def inputs(tmp_path_factory, model, data):
         ("model --device cuda --executor process", "needs a GPU"),
         ("model --publish no-owner", "owner/name"),
         ("model --layout transformers.js", "needs the model's config.json"),
+        ("model --no-validate --max-kl 0.01", "--no-validate turns off"),
+        ("model --no-validate --validation data.parquet", "--no-validate turns off"),
+        ("model --method dynamic --block-size 128", "no weight of this model is in blocks"),
         ("plain", "needs data"),
         ("plain --method rtn --max-kl 0.01", "--max-kl is for models that predict tokens"),
         ("plain --method rtn --no-validate --head-bits 4", "the model has none"),
@@ -121,6 +125,11 @@ def test_an_output_that_would_become_data_is_refused(model, tmp_path, data, outp
         run(model, tmp_path / output, tmp_path / data, validate=False)
     first, again = (run(model, tmp_path / output, tmp_path / "d/*.jsonl", validate=False) for _ in range(2))
     assert first == again
+
+
+def test_no_validate_also_turns_off_a_job_files_limits(tmp_path):
+    write_files(tmp_path, {"job.yaml": "model: a\noutput: b\nmax_kl: 0.1\nvalidation: c"})
+    assert job_from(str(tmp_path / "job.yaml"), {"validate": False}) == Job("a", "b", validate=False)
 
 
 def test_python_gets_the_same_error_for_a_bad_setting():

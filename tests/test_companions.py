@@ -10,20 +10,21 @@ import pytest
 from pipeline import InputError, Job, package, quantize
 from pipeline.models import companions
 from pipeline.sharing import release
-from tests import graphs
+from tests import decoder_forms, graphs
 from tests.helpers import RTN, files_in, run, session, write_files
 
 NEEDED = [
     "modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "sentence_bert_config.json", "source.spm",
     "sentencepiece.bpe.model", "tekken.json", "additional_chat_templates/tool_use.jinja", "tokens.txt", "voices.bin",
     "voices/af.bin", "espeak-ng-data/lang/gmw/en", "selected_tags.csv", "inference.yml", "style.onnx_adapter",
-    "THIRD_PARTY_NOTICES.md", "LICENSES/MIT.txt", "never-seen-before.xyz",
+    "THIRD_PARTY_NOTICES.md", "LICENSES/MIT.txt", "never-seen-before.xyz", "Open_Model_License.pdf", "phonemes.tsv",
 ]  # fmt: skip
 LEFT = [
     ".env", ".git/config", "._model.onnx", "hf_token.txt", "credentials.json", "id_rsa", "model.safetensors",
     "pytorch_model.bin", "model_fp16.onnx", "model_fp16.onnx_data", "model_fp16.onnx.json", "training_args.bin",
     "trainer_state.json", "runs/events", "checkpoint-500/config.json", "train.csv", "rows.parquet", "export.log",
-    "calibration.txt", "export.py", "README.md", "int8/model.onnx", "report.json",
+    "calibration.txt", "export.py", "README.md", "int8/model.onnx", "report.json", "alpaca_data.json",
+    "calib_inputs.npy", "args.pkl", "license.key",
 ]  # fmt: skip
 OWN = {"model.onnx", "report.json", "report.html"}
 
@@ -54,12 +55,12 @@ def test_a_changed_file_is_delivered_again(source, out):
 
 def test_the_jobs_own_data_and_places_are_not_copied(model, tmp_path):
     source = write_files(shutil.copytree(model, tmp_path / "m"), {"mine.json": "[[3, 4, 5]]"})
-    first, again = (run(source, source / "q", source / "mine.json", work=source / "w", validate=False) for _ in "12")
+    first, again = (run(source, source / "q", source / "min*.json", work=source / "w", validate=False) for _ in "12")
     assert first == again and copied(source / "q") == {"genai_config.json"}
 
 
 def test_code_is_copied_only_if_a_config_asks_for_some(source, out):
-    write_files(source, {"tokenization_own.py": "", "tokenizer_config.json": '{"auto_map": {}}'})
+    write_files(source, {"tokenization_own.py": "", "preprocessor_config.json": '{"auto_map": {}}'})
     assert "tokenization_own.py" in run(source, out, **RTN).files
 
 
@@ -108,7 +109,17 @@ def test_each_graph_that_the_config_names_comes_along(model, tmp_path, out, monk
     assert b"MatMulNBits" in (tmp_path / "p/out" / named["decoder"]["filename"]).read_bytes()
 
 
-def test_a_folder_of_countless_files_is_refused(source, out, monkeypatch):
-    monkeypatch.setattr(companions, "MOST_ENTRIES", 5)
-    with pytest.raises(InputError, match="a folder of its own"):
-        run(write_files(source, {f"a/{number}": "" for number in range(5)}), out, **RTN)
+def test_countless_files_and_names_that_are_not_text_are_left(source, out, monkeypatch):
+    monkeypatch.setattr(companions, "MOST_ENTRIES", 10)
+    run(write_files(source, {f"a/{number}": "" for number in range(10)} | {"b/1": "", "caf\udce9.txt": ""}), out, **RTN)
+    assert copied(out) == {"b/1"}
+
+
+def test_the_parts_of_a_multimodal_model_for_the_web(tmp_path, out):
+    source = write_files(tmp_path / "m", {"config.json": "{}"})
+    decoder_forms.embeddings_decoder(source / "onnx", with_graph=True)
+    (source / "onnx/genai_config.json").unlink()
+    for old, new in {"model": "decoder_model_merged", "embedding": "embed_tokens"}.items():
+        (source / f"onnx/{old}.onnx").rename(source / f"onnx/{new}.onnx")
+    assert run(source, out, method="rtn", layout="transformers.js").validation.kl < 0.4
+    assert {path.name for path in out.glob("onnx/*.onnx")} == {"decoder_model_merged_q4.onnx", "embed_tokens.onnx"}

@@ -52,6 +52,16 @@ ROWS = {
     ),
     "Alpaca, with no input": ({"instruction": "Why?", "input": "", "output": "Because."}, PAIR),
     "prompt and completion": ({"prompt": "Why?", "completion": "Because."}, PAIR),
+    "a whole conversation as the answer": (
+        {"system": "Be brief.", "prompt": "Why?", "chosen": turns(system="Be brief.") + PAIR},
+        turns(system="Be brief.") + PAIR,
+    ),
+    "messages and a response": ({"messages": PAIR[:1], "response": "Because."}, PAIR),
+    "a history": ({"instruction": "Why?", "output": "Because.", "history": [["Why?", "Because."]]}, PAIR * 2),
+    "an answer in JSON": (
+        {"prompt": "Who?", "completion": '[{"role": "CEO"}]'},
+        turns(user="Who?", assistant='[{"role": "CEO"}]'),
+    ),
     "the same, as messages": ({"prompt": PAIR[:1], "completion": PAIR[1:]}, PAIR),
 }
 
@@ -141,9 +151,25 @@ IDS = list(range(5, 25))
 
 @pytest.mark.parametrize("name", ["d.jsonl", "d.parquet", "d.csv"])
 @pytest.mark.parametrize("column", ["input_ids", "tokens", "x"])
-@pytest.mark.parametrize("cell", [str(IDS), str(np.array(IDS)), " ".join(map(str, IDS)), ",".join(map(str, IDS))])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        str(IDS),
+        str(np.array(IDS)),
+        " ".join(map(str, IDS)),
+        ",".join(map(str, IDS)),
+        str(list(np.array(IDS))),
+        f"tensor({IDS})",
+    ],
+)
 def test_ids_that_were_saved_as_text_are_ids(speaker, tmp_path, name, column, cell):
     assert chosen(speaker, saved(tmp_path / name, {column: cell}), column=column, samples=1)[0] == [IDS]
+
+
+def test_a_column_of_texts_stays_text(speaker):
+    texts = ["[Alice] hi", "[12, 13]", "1 2 3 4 5 6 7 8 9"]
+    rows, _ = chosen(speaker, [{"conversation": text, "tools": "hammer, saw"} for text in texts], samples=3)
+    assert ["".join(map(chr, row[1:-1])) for row in rows] == texts
 
 
 def test_text_that_looks_like_ids_and_lists_that_were_cut_short(speaker, tmp_path):

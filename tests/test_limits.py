@@ -69,12 +69,20 @@ def test_a_text_that_is_stored_once_is_counted_each_time(reader, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("d.csv.gz", "text,b\n" + '"a\nb",' * 9000, "a row of over"), ("d.json.gz", json.dumps([{}] * 9000), "values")],
-    ids=["csv", "json"],
+    [
+        ("d.csv.gz", "text,b\n" + '"a\nb",' * 9000, "a row of over"),
+        ("d.json.gz", json.dumps([{}] * 9000), "values"),
+        ("d.json.gz", "{}\n{}\n".replace("{}", '{"input_ids": [5, 6]}') + " 1" * 9000, "a line of over"),
+        ("d.csv.gz", "text,b\n" + ",\n" * 9000, "empty lines"),
+        ("d.jsonl.gz", "[5]\n" * 9000, "under two tokens"),
+    ],
+    ids=["csv", "json", "json lines", "empty lines", "empty rows"],
 )
 def test_countless_small_things(model, tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(text_records, "ROW_LIMIT", 8000)
     monkeypatch.setattr(text_records, "MOST_VALUES", 8000)
+    for module in (text_records, tokens):
+        monkeypatch.setattr(module, "MOST_EMPTY", 8000)
     (tmp_path / name).write_bytes(gzip.compress(content.encode()))
     with pytest.raises(InputError, match=message):
         chosen(model, tmp_path / name)
@@ -93,6 +101,19 @@ def test_an_endless_feed_is_refused(model, monkeypatch, item, settings):
     with pytest.raises(InputError, match="may never end"):
         chosen(model, itertools.repeat(item), **settings)
     assert chosen(model, [item] * 200 + [{"input_ids": [7, 8]}], **settings)[0]
+
+
+def test_onnxruntimes_own_kind_of_reader_has_no_length(model, monkeypatch):
+    from onnxruntime.quantization import CalibrationDataReader
+
+    class Reader(CalibrationDataReader):
+        def get_next(self):
+            return {"input_ids": np.array([[5, 6]])}
+
+    monkeypatch.setattr(records, "MOST_STREAMED", 100)
+    assert chosen(model, Reader(), samples=2)[0] == [[5, 6]] * 2
+    with pytest.raises(InputError, match="may never end"):
+        chosen(model, Reader(), shuffle=0)
 
 
 def test_an_endless_feed_of_tensors_is_refused(tmp_path, out, monkeypatch):

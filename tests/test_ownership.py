@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import zipfile
 
 import numpy as np
+import onnx
 import pytest
 
-from pipeline import InputError, publish
+from pipeline import InputError, package, publish
 from tests import graphs
 from tests.helpers import RTN, files_in, report_of, run, session, write_files
 
@@ -90,6 +92,24 @@ def test_a_graph_that_was_kept_under_another_name_keeps_its_data(source, out, ke
         run(source, out, **RTN, **settings)
     assert np.array_equal(session(out / name).run(None, feeds), expected)
     assert len(list(out.glob("*.data"))) == 2
+
+
+def test_a_graph_that_was_edited_and_saved_apart_keeps_its_data(source, out):
+    run(source, out, **RTN)
+    model = onnx.load(out / "model.onnx", load_external_data=False)
+    model.doc_string = "mine"
+    (out / "mine.pb").write_bytes(model.SerializeToString())
+    run(source, out, bits=8, **RTN)
+    assert session(out / "mine.pb").run(None, {"x": np.ones((1, 64), np.float32)})[0].any()
+
+
+def test_a_package_that_was_added_to_is_not_replaced(source, tmp_path, out):
+    run(source, out, **RTN)
+    package([out], tmp_path / "p.zip", allow_unvalidated=True)
+    with zipfile.ZipFile(tmp_path / "p.zip", "a") as archive:
+        archive.writestr("notes.txt", "precious")
+    with pytest.raises(InputError, match="or was edited"):
+        package([out], tmp_path / "p.zip", allow_unvalidated=True)
 
 
 def test_data_of_a_fixed_name_that_a_kept_graph_needs_is_not_replaced(source, out):

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from pipeline import InputError, Job, package
+from pipeline.redaction import redacted
 from pipeline.sharing.scrubbing import Scrubber
 from tests import graphs
 from tests.helpers import RTN, run, write_files
@@ -30,6 +31,8 @@ NEEDED = {
     "modules": [{"path": "./1_Pooling"}, {"path": ""}, {"path": "2_Normalize"}],
     "outputs": {"logits": "/lm_head/MatMul_output_0"},
     "homepage": "https://example.org/model?tab=readme",
+    "replacements": {"PASSWORD": "[PASSWORD]"},
+    "default_prompt": "List s3://bucket/key",
     "ratio": "a/b",
     "separator": "/",
     "relative_attention_num_buckets": 32,
@@ -46,17 +49,24 @@ def nested(value, draw):
 
 
 @pytest.mark.parametrize("private", PRIVATE)
-@pytest.mark.parametrize(("name", "dump"), [("any.json", json.dumps), ("inference.yml", yaml.safe_dump)])
+@pytest.mark.parametrize(("name", "dump"), [("classifier_config.json", json.dumps), ("predict.yml", yaml.safe_dump)])
 def test_a_location_goes_from_any_depth_and_the_rest_stays(private, name, dump):
     draw = random.Random(private)
-    for notes in [*(nested(private, draw) for _ in range(10)), {private: 0.5}]:
+    for notes in [*(nested(private, draw) for _ in range(10)), {private: 0.5}, {"classifier": {"a": private}}]:
         kept = SCRUBBER.scrubbed(name, dump(NEEDED | {"notes": notes}).encode())
         assert b"LEAK" not in kept
         assert NEEDED.items() <= yaml.safe_load(kept).items()
 
 
 def test_a_secret_goes_even_from_a_models_own_words():
-    config = {"hub_token": "LEAK", "db_password": "LEAK", "chat_template": "Ask https://me:LEAK@a.example/ {{ x }}"}
+    config = {
+        "hub_token": "LEAK",
+        "db_password": "LEAK",
+        "token": "LEAK0" * 4,
+        "Authorization": "LEAK",
+        "password": 1234,
+        "chat_template": "Ask https://me:LEAK@a.example/ {{ x }}",
+    }
     kept = json.loads(SCRUBBER.scrubbed("tokenizer_config.json", json.dumps(config).encode()))
     assert kept == {"chat_template": "Ask [removed] {{ x }}"}
 
@@ -67,6 +77,8 @@ def test_a_secret_goes_even_from_a_models_own_words():
         ("config.json", json.dumps(NEEDED | {"loss": float("nan")}, indent=7).encode()),
         ("vocab.json", b'{"/usr/bin/": 0, "s3://": 1}'),
         ("merges.txt", b"/usr/ bin/\n../ ../\n"),
+        ("encoder.json", json.dumps({f"../{number}": number for number in range(100)}).encode()),
+        ("bpe.codes", b"../../ ../../\n"),
         ("labels.txt", b"/m/09x0r\n"),
         ("LICENSE", b"See /usr/share/common-licenses/GPL"),
         ("voices.bin", b"\xff/home/a/b"),
@@ -75,6 +87,15 @@ def test_a_secret_goes_even_from_a_models_own_words():
 )
 def test_a_file_with_nothing_private_keeps_its_bytes(name, content):
     assert SCRUBBER.scrubbed(name, content) == content
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("settings.toml", 'rate = 16\npassword = "LEAK"'), ("a.yaml", "rate: &r 16\nb: *r\nsecret_access_key: LEAK")],
+)
+def test_a_secret_goes_from_any_text(name, text):
+    kept = SCRUBBER.scrubbed(name, text.encode())
+    assert b"LEAK" not in kept and b"16" in kept
 
 
 def test_a_sentencepiece_model_loses_only_its_training_files():
@@ -101,6 +122,11 @@ def test_a_package_of_a_graph_and_its_notes(tmp_path, out):
     assert [name for name in archive.namelist() if b"LEAK" in archive.read(name)] == []
     kept = {note.key: note.value for note in onnx.load_from_string(archive.read("out/model.onnx")).metadata_props}
     assert needed.items() <= kept.items() and json.loads(kept["args"]) == {"stride": 32}
+
+
+def test_a_query_goes_whole_from_a_message():
+    message = "url='https://a.example/d.jsonl?name=UTF-8''a(1).jsonl&Signature=LEAK') failed"
+    assert redacted(message) == "url='https://a.example/d.jsonl') failed"
 
 
 def test_a_refused_setting_shows_no_secret():

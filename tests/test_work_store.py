@@ -12,7 +12,7 @@ from pipeline.storage.folders import LocalFolder
 from pipeline.storage.store import Arrays, WorkStore
 from shards.errors import DamagedError
 from tests import graphs
-from tests.helpers import RTN, SHORT, digests, run, write_rows
+from tests.helpers import RTN, SHORT, digests, run, write_files, write_rows
 
 
 @pytest.fixture
@@ -56,6 +56,7 @@ def test_plan_is_within_30_percent(tmp_path, out, fullest, name):
 
 @pytest.mark.parametrize("settings", [{}, {"target_kl": 0.05}, {"method": "static", "max_kl": 50}])
 def test_only_solved_shards_are_left_after_success(model, data, out, settings):
+    write_files(out.with_name("out.work"), {"shardquant-1/activations/of-a-killed-job/0/0": "rows"})
     run(model, out, data, **SHORT, **settings)
     kept = LocalFolder(out.with_name("out.work")).listing(deep=True)
     assert {name.split("/")[1] for name in kept} == {"solutions"}

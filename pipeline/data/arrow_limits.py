@@ -22,6 +22,8 @@ def rows_at_once(chunks: Sequence[pa.parquet.ColumnChunkMetaData], rows: int, mo
     """For the chosen columns of one row group. No row's length is known before it is decoded, only their sum."""
     decoded = sum(chunk.total_uncompressed_size + BYTES_PER_VALUE * chunk.num_values for chunk in chunks)
     _check_growth(decoded, sum(chunk.total_compressed_size for chunk in chunks), label)
+    if any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks):  # a text may be the one before it, for no bytes
+        return 1
     return max(1, min(most, BATCH_BYTES * rows // max(decoded, 1)))
 
 
@@ -32,7 +34,7 @@ def check_arrow(file: BinaryIO, label: str) -> None:
     if len(content) < SCANNED_BYTES:
         words = np.frombuffer(content, "<i8", len(content) // 8)
         lengths = words[:-1][np.isin(words[1:] & 0xFFFFFFFF, FRAME_STARTS)]
-        _check_growth(int(lengths.max(initial=0)), len(content), label)
+        _check_growth(int(lengths[(lengths > 0) & (lengths < 2**48)].sum()), len(content), label)
 
 
 def _check_growth(decoded: int, stored: int, label: str) -> None:

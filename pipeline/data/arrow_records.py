@@ -81,7 +81,8 @@ def _rows(part: pa.RecordBatch, chosen: dict[str, str], tensors: bool) -> Iterat
 def _without_nulls(value: Any) -> Any:
     """Arrow gives every object the keys that any has, and a chat template would take those as present."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "content"}
+        kept = {"content"} if "role" in value else set()
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key in kept}
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return list(map(_without_nulls, value))
     return value

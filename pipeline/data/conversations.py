@@ -1,9 +1,11 @@
 """Conversations as people keep them: OpenAI's messages, ShareGPT's turns, or a prompt and its answer in columns."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TypeGuard
 
-from pipeline.data.records import ANSWER, CONTENT, CONTEXT, ROW_LIMIT, SYSTEM, TOOLS, Record, plain
+from pipeline.data.cells import parsed
+from pipeline.data.records import ANSWER, CONTENT, CONTEXT, HISTORY, ROW_LIMIT, SYSTEM, TOOLS, Record, plain
 from shards.errors import InputError
 
 SPEAKERS = {
@@ -28,29 +30,51 @@ class Conversation:
 
 def conversation_in(record: Record, where: str) -> Conversation | None:
     """None if the record holds plain text or token ids."""
-    content, answer, as_text = record[CONTENT], record.get(ANSWER), None
-    if ANSWER in record and not _are_turns(content):
-        parts = [_text(record.get(role), where) for role in (CONTENT, CONTEXT)]
-        prompt, answer = "\n\n".join(filter(None, parts)), answer if _are_turns(answer) else _text(answer, where)
+    content, answer = record[CONTENT], record.get(ANSWER)
+    if _are_turns(content):
+        messages, as_text = [_message(turn, where) for turn in content], None
+        if messages[-1]["role"] == "assistant" and not _are_turns(answer):
+            answer = None  # it is complete, so that column is about something else
+    elif ANSWER in record:
+        prompt = "\n\n".join(filter(None, (_text(record.get(role), where) for role in (CONTENT, CONTEXT))))
         if not prompt and not answer:
             return None
-        content = [{"role": "user", "content": prompt}]
-        if isinstance(answer, str):
-            is_spaced = prompt[-1:].isspace() or answer[:1].isspace()
-            as_text = prompt + answer if is_spaced else f"{prompt}\n{answer}"
-    if not _are_turns(content):
+        messages = [*_history(record.get(HISTORY), where), {"role": "user", "content": prompt}]
+        as_text = None if _are_turns(answer) else _joined([*map(text_of, messages), _text(answer, where)])
+    else:
         return None
-    messages = [_message(turn, where) for turn in content]
-    if _are_turns(answer):
+    if _are_turns(answer):  # it may be the whole conversation
         replies = [_message(turn, where) for turn in answer]
-        messages = replies if replies[: len(messages)] == messages else messages + replies
-    elif answer:
-        messages.append({"role": "assistant", "content": _text(answer, where)})
+        messages = replies if messages[-1] in replies else messages + replies
+    elif reply := _text(answer, where):
+        messages.append({"role": "assistant", "content": reply})
     if isinstance(system := record.get(SYSTEM), str) and system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     if sum(len(text_of(message)) for message in messages) > ROW_LIMIT:
         raise InputError(f"{where} is over {ROW_LIMIT:,} long. Split it into shorter rows.")
-    return Conversation(messages, record.get(TOOLS) or None, as_text)
+    return Conversation(messages, _listed(record.get(TOOLS), where) or None, as_text)
+
+
+def _listed(value: Any, where: str) -> Any:
+    return parsed(value, where) if isinstance(value, str) and value.strip() else value
+
+
+def _history(value: Any, where: str) -> list[Message]:
+    """Alpaca's earlier exchanges, each a question and its answer."""
+    if _are_turns(pairs := _listed(value, where) or []):
+        return [_message(turn, where) for turn in pairs]
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise InputError(f"{where} has a history that is not a list of questions with their answers. Correct it.")
+    turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": _text(words, where)} for role, words in turns]
+
+
+def _joined(texts: list[str]) -> str:
+    """With a line between two that would otherwise run into one word."""
+    joined = texts[:1]
+    for before, after in pairwise(texts):
+        joined += [after] if before[-1:].isspace() or after[:1].isspace() else ["\n", after]
+    return "".join(joined)
 
 
 def text_of(message: Message) -> str:

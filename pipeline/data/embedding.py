@@ -9,6 +9,7 @@ import onnx
 
 from algorithms.device import CPU
 from pipeline.data.samples import Samples
+from pipeline.models.companions import USUAL_PARTS
 from pipeline.models.source import GENAI_CONFIG, Source, open_source
 from pipeline.settings import Data, Job
 from shards.decoder import EMBEDDINGS, TOKENS, as_records, token_ids
@@ -16,14 +17,12 @@ from shards.errors import InputError
 from shards.interface import free_inputs
 from shards.sessions import explained, open_session
 
-USUAL_FILE = "embed_tokens.onnx"
-
 
 def with_embedding_graph(source: Source, job: Job) -> Source:
     """Unless the data holds the embeddings itself."""
-    if not any(EMBEDDINGS.encode() in content for content in source.graphs.values()):
+    if not source.takes_embeddings:
         return source
-    name = source.config(GENAI_CONFIG).get("model", {}).get("embedding", {}).get("filename", USUAL_FILE)
+    name = source.config(GENAI_CONFIG).get("model", {}).get("embedding", {}).get("filename", USUAL_PARTS[0])
     if name not in source.folder.listing() or name in source.graphs:
         return source
     data = job.calibration or job.validation

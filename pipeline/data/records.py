@@ -1,19 +1,20 @@
 """What every reader of data yields: records that hold only the columns in use, each with where it is."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from pipeline.data.cells import TURNS, looks_like_a_list, parsed
+from pipeline.data.cells import OBJECTS, looks_like_ids, parsed, turns_in
+from pipeline.streams import Stream
 from shards.errors import InputError
 
 CONTENT, MASK = "content", "attention_mask"
 ANSWER, CONTEXT, SYSTEM, TOOLS = "the answer", "the context", "the system prompt", "the tools"
+HISTORY = "the history"
 USUAL_COLUMNS = ("input_ids", "text", "messages")
 TURN_COLUMNS = ("conversations", "conversation")
 # Where there is none of those, a prompt and its answer.
@@ -21,6 +22,7 @@ PROMPT_COLUMNS = ("instruction", "prompt", "question", "query", "input")
 ANSWER_COLUMNS = ("output", "completion", "response", "answer", "chosen")
 CONTEXT_COLUMNS = ("input", "context")
 ROW_LIMIT = 16 * 2**20  # characters or ids
+MOST_EMPTY = 1_000_000  # lines or rows, one after another
 MOST_STREAMED = 100_000  # rows from a Python iterator, beyond those that --samples asks for
 Record = dict[str, Any]
 Records = Iterator[tuple[str, Record]]
@@ -33,6 +35,7 @@ class Columns:
     other_inputs: tuple[str, ...] = ()
     tensors: bool = False  # whether numbers are wanted as arrays, not as lists
     samples: int = 0  # that the job asks for
+    _id_columns: dict[str, bool] = field(default_factory=dict, compare=False)
 
     @property
     def wanted(self) -> tuple[str, ...]:
@@ -57,7 +60,9 @@ class Columns:
         roles = {CONTENT: content, MASK: MASK, SYSTEM: first_of(("system", "system_prompt")), TOOLS: "tools"}
         if content in PROMPT_COLUMNS and not self.named:
             context = first_of(name for name in CONTEXT_COLUMNS if name != content)
-            roles |= {ANSWER: first_of(ANSWER_COLUMNS), CONTEXT: context}
+            roles |= {ANSWER: first_of(ANSWER_COLUMNS), CONTEXT: context, HISTORY: "history"}
+        elif content in ("messages", *TURN_COLUMNS) and (answer := first_of(ANSWER_COLUMNS)):
+            roles[ANSWER] = answer
         if content is None or roles.get(ANSWER, "") is None:
             usual = self.wanted if self.named else dict.fromkeys((plain(self.token_input), *USUAL_COLUMNS))
             raise InputError(
@@ -69,20 +74,26 @@ class Columns:
     def with_lists(self, record: Record, chosen: Mapping[str, str], where: str) -> Record:
         """`record`, with the lists that were saved as text read back. `chosen` has the columns' names."""
         for role, cell in record.items():
-            if not isinstance(cell, str) or not cell.strip() or role in (CONTEXT, SYSTEM):
+            if not isinstance(cell, str) or not cell.strip() or role in (CONTEXT, SYSTEM, TOOLS, HISTORY):
                 continue
             column = plain(chosen[role])
-            if role in (CONTENT, ANSWER):
-                holds_ids = column in (plain(self.token_input), "input_ids")
-                holds_turns = column in ("messages", *TURN_COLUMNS) and cell.lstrip().startswith("[")
-                # A prompt or its answer may well be numbers.
-                may_be_list = column != "text" and (ANSWER not in chosen or TURNS.match(cell) is not None)
-                is_list = holds_ids or holds_turns or (may_be_list and looks_like_a_list(cell, column))
-            else:
-                is_list = role == TOOLS or not (self.tensors or isinstance(record[CONTENT], str))
-            if is_list:
+            if role not in (CONTENT, ANSWER):
+                if not (self.tensors or isinstance(record[CONTENT], str)):
+                    record[role] = parsed(cell, where)
+            elif role == CONTENT and ANSWER not in chosen and self._holds_ids(column, cell):
+                record[role] = ids if isinstance(ids := parsed(cell, where), list) or self.tensors else [ids]
+            elif column in ("messages", *TURN_COLUMNS) and OBJECTS.match(cell):
                 record[role] = parsed(cell, where)
+            elif column != "text":
+                record[role] = turns_in(cell) or cell
         return record
+
+    def _holds_ids(self, column: str, cell: str) -> bool:
+        """A column's first cell decides for all, so that a row of numbers among texts stays text."""
+        if column not in self._id_columns:
+            is_certain = column in (plain(self.token_input), "input_ids")
+            self._id_columns[column] = is_certain or (column != "text" and looks_like_ids(cell, column))
+        return self._id_columns[column]
 
     @staticmethod
     def among(names: list[str], roles: dict[str, str], where: str) -> dict[str, str]:
@@ -121,15 +132,13 @@ def as_array(given: Any) -> np.ndarray | None:
 
 
 def from_python(feeds: Any, columns: Columns) -> Records:
-    """From an iterable of feed dictionaries, or a reader with onnxruntime's `get_next()`."""
-    items = takewhile(bool, iter(feeds.get_next, None)) if hasattr(feeds, "get_next") else feeds
-    rows = 0
-    for number, item in enumerate(items, 1):
+    rows, may_be_endless = 0, isinstance(feeds, Stream) and feeds.may_be_endless
+    for number, item in enumerate(feeds, 1):
         where = f"The data's item {number}"
         if not isinstance(item, Mapping | str):
             raise InputError(f"{where} is a {type(item).__name__}. Yield dictionaries from input names to arrays.")
         batch = _unbatched(record_of(item, where, columns), where, columns)
-        if (rows := rows + max(1, len(batch))) > MOST_STREAMED + columns.samples and not isinstance(feeds, Sized):
+        if (rows := rows + max(1, len(batch))) > MOST_STREAMED + columns.samples and may_be_endless:
             raise InputError(
                 f"The data has given {rows:,} rows, and may never end. Too few were usable, or --shuffle is reading "
                 "them all. Pass a list, or an iterator that ends."

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import chain, islice, tee
 from typing import Any, BinaryIO
 
-from pipeline.data.records import ANSWER, CONTENT, ROW_LIMIT, Columns, Record, Records, record_of
+from pipeline.data.records import ANSWER, CONTENT, MOST_EMPTY, ROW_LIMIT, Columns, Record, Records, plain, record_of
 from shards.errors import InputError
 
 DOCUMENT_LIMIT = 256 * 2**20  # bytes in one JSON document, which cannot be streamed
@@ -19,11 +19,23 @@ NO_SEPARATOR = "\x1f"
 
 
 def text_lines(file: BinaryIO, label: str, limit: int) -> Iterator[str]:
-    text = io.TextIOWrapper(file, encoding="utf-8-sig")
+    return _whole_lines(_line_parts(file, label, limit), label, limit)
+
+
+def _line_parts(file: BinaryIO, label: str, limit: int) -> Iterator[str]:
+    """Lines, with any of over `limit` characters in several parts."""
+    text, empty = io.TextIOWrapper(file, encoding="utf-8-sig"), 0
     while line := text.readline(limit):
-        if len(line) == limit:
-            raise InputError(f"{label} has a line of over {limit:,} characters. Split it into shorter rows.")
+        if (empty := 0 if line.strip(' \t\n,;|"') else empty + 1) > MOST_EMPTY:
+            raise InputError(f"{label} has over {MOST_EMPTY:,} empty lines together. Remove them.")
         yield line
+
+
+def _whole_lines(parts: Iterable[str], label: str, limit: int) -> Iterator[str]:
+    for part in parts:
+        if len(part) == limit:
+            raise InputError(f"{label} has a line of over {limit:,} characters. Split it into shorter rows.")
+        yield part
 
 
 def parse_json(text: str | bytearray, where: str) -> Any:
@@ -47,11 +59,11 @@ def read_json_lines(file: BinaryIO, label: str, columns: Columns) -> Records:
 
 def read_json(file: BinaryIO, label: str, columns: Columns) -> Records:
     """A list of rows, an object that holds one such list, or JSON Lines, which is often given this suffix."""
-    lines, ahead = tee(text_lines(file, label, DOCUMENT_LIMIT))
+    lines, ahead = tee(_line_parts(file, label, ROW_LIMIT))
     opening = list(islice(filter(str.strip, ahead), 2))
     del ahead  # or every later line would be kept for it
     if len(opening) != 1 and all(line.startswith("{") and line.rstrip().endswith("}") for line in opening):
-        yield from _from_lines(lines, label, columns)
+        yield from _from_lines(_whole_lines(lines, label, ROW_LIMIT), label, columns)
         return
     text, values = bytearray(), 0
     for line in lines:
@@ -121,5 +133,7 @@ def _find_header(opening: list[str], columns: Columns) -> tuple[int, str, list[s
 
 
 def read_text(file: BinaryIO, label: str, columns: Columns) -> Records:
+    if columns.named and plain(columns.named) != "text" and not columns.tensors:
+        raise InputError(f"{label} is plain text, so it has no {columns.named} column. Leave out --column.")
     lines = enumerate(text_lines(file, label, ROW_LIMIT), 1)
     return ((f"{label}, line {number},", {CONTENT: line.strip()}) for number, line in lines)

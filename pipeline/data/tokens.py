@@ -11,7 +11,7 @@ from tokenizers import Encoding, Tokenizer
 from pipeline.data.chat import ChatTemplate
 from pipeline.data.conversations import Conversation, Message, conversation_in, text_of
 from pipeline.data.datafiles import read_records
-from pipeline.data.records import CONTENT, MASK, ROW_LIMIT, Columns, Record
+from pipeline.data.records import CONTENT, MASK, MOST_EMPTY, ROW_LIMIT, Columns, Record
 from pipeline.models.source import TOKENIZER_FILE, Source
 from pipeline.settings import Data
 from shards.decoder import SCORED, TOKENS, Decoder, as_records, marked, token_ids, unmarked
@@ -37,8 +37,12 @@ class Tokenization:
 
     def documents(self, data: Data, marks_answers: bool = False) -> Iterator[np.ndarray]:
         """With `marks_answers`, a conversation says which of its tokens the gate is to score."""
+        unusable = 0
         for where, record in read_records(data, self._columns):
+            if (unusable := unusable + 1) > MOST_EMPTY:
+                raise InputError(f"{where} follows {MOST_EMPTY:,} rows of under two tokens. Pass other data.")
             for row in self._documents_in(record, where):
+                unusable = 0 if len(row) > 1 else unusable
                 self.check_ids(token_ids(row), where)
                 yield row if marks_answers else unmarked(row)
 

@@ -24,17 +24,23 @@ PRIVATE, OTHER_WEIGHTS = "hidden, or perhaps secret", "other copies of the model
 TRAINING, DATA, UNRELATED = "records of training", "data", "documents, scripts and media"
 ABOUT_THE_SOURCE, LINK = "about the float model", "links out of the folder"
 ELSEWHERE = "they may not be the model's; pass its folder as MODEL to copy them"
-DATA_WORDS = r"calib\w*|train\w*|tests?|eval\w*|val|valid\w*|dev|data|datasets?|samples?|corpus|rows"
+TOO_MANY = f"past the first {MOST_ENTRIES:,} files"
+# Transformers.js finds these by their names, beside a decoder that takes embeddings.
+USUAL_PARTS = ("embed_tokens.onnx", "vision_encoder.onnx", "audio_encoder.onnx")
+DATA_WORDS = r"calib\w*|train\w*|tests?|eval\w*|val|valid\w*|dev|data|datasets?|samples?|corpus|rows|chats?|inputs"
+TABLE_WORDS = "label|tag|class|vocab|token|phon|map|lexicon|dict|symbol|speaker"
+TERMS = r"licen[cs]e|notice|policy|terms|copyright"
 # Each is searched for in a file's name, in lower case.
 LEFT_FILES = {
-    PRIVATE: r"^\.|secret|credential|password|api.?key|^id_[a-z0-9]+$|^(\w+[-_])?token(\.txt)?$"
-    r"|\.(env|pem|key|p12|pfx)$",
+    PRIVATE: r"^\.|secret|credential|password|api.?key|^(rclone\.conf|kaggle\.json)$"
+    r"|^id_[a-z0-9]+$|^(\w+[-_])?token(\.txt)?$|\.(env|pem|key|p12|pfx)$",
     OTHER_WEIGHTS: r"\.onnx$|\.onnx[._].*data(_\d+)?$|\.onnx_?data|\.(data|ort|gguf|ggml|tflite|engine|weight|bias)$"
     r"|^onnx__|attr__value$|\.(safetensors|bin)\.index\.json$",
     TRAINING: r"^(trainer_state|training_args|optimizer|scheduler\.pt|rng_state|events\.out)|results\.json$"
     r"|\.(log|out|err)$|(^|[-_])logs?\.\w+$",
-    DATA: rf"\.(parquet|arrows?|feather|jsonl|ndjson|db|sqlite3?|xlsx?)$|^({DATA_WORDS})([-_.].*)?\.(json|txt)$"
-    r"|^(?!.*(label|tag|class|vocab)).*\.[ct]sv$",
+    DATA: r"\.(parquet|arrows?|feather|jsonl|ndjson|db|sqlite3?|xlsx?)$"
+    rf"|^(?!.*config)(.*[-_.])?({DATA_WORDS})([-_.].*)?\.(json|txt|np[yz]|pt)$"
+    rf"|^(?!.*({TABLE_WORDS})).*\.(csv|tsv|pkl|pickle)$",
     ABOUT_THE_SOURCE: r"^readme|^report\.(json|html)$|^shardquant-|^job.*\.ya?ml$|\.(sig|sha\d*|md5)$",
     UNRELATED: r"\.(ipynb|sh|bat|ps1|pyc|pdf|docx?|pptx?|html?|png|jpe?g|gif|svg|webp|wav|mp[34]|flac|ogg|mov"
     r"|zip|tar|t?gz|bz2|xz|zst|7z|whl|exe|bak|tmp|part|incomplete)$|~$",
@@ -72,7 +78,9 @@ class _Walk:
     def __init__(self, source: Source, folder: Folder, excluded: Collection[Folder]) -> None:
         self._source, self._folder = source, folder
         self._excluded = {place.address for place in excluded}
-        self._runs_code = any("auto_map" in source.config(name) for name in CONFIGS)
+        self._runs_code = any(
+            b'"auto_map"' in content for name, content in source.companions.items() if "config" in name
+        )
         self._entries = 0
         self.kept: dict[str, Attachment] = {}
         self.left: dict[str, str] = {}
@@ -81,8 +89,10 @@ class _Walk:
         here = home / place
         files, folders = sorted(here.listing()), here.subfolders()
         self._entries += len(files) + len(folders)
-        if self._entries > MOST_ENTRIES:
-            raise InputError(f"{home.label()} holds over {MOST_ENTRIES:,} files. Give the model a folder of its own.")
+        if place and self._entries > MOST_ENTRIES:
+            self._entries -= len(files) + len(folders) - 1
+            self.left[f"{place}/"] = TOO_MANY
+            return
         if place and any(re.search(r"\.onnx$|^report\.json$|^pyvenv\.cfg$", name.lower()) for name in files):
             self.left[f"{place}/"] = OTHER_WEIGHTS
             return
@@ -105,7 +115,10 @@ class _Walk:
         own, graphs = posixpath.basename(name), self._source.graphs
         if (home / name).address in self._excluded:
             return DATA
-        if reason := None if is_essential(own) else _matching(LEFT_FILES, own):
+        if not name.isprintable():
+            return UNRELATED
+        reason = _matching(LEFT_FILES, own)
+        if reason and not is_essential(own) and not (reason == UNRELATED and re.search(TERMS, own.lower())):
             return reason
         if own == name and re.search(CHECKPOINTS, own.lower()):
             return OTHER_WEIGHTS
@@ -132,6 +145,8 @@ def _named_graphs(source: Source) -> Iterator[tuple[str, Attachment]]:
     named = {text for config in CONFIGS for text in texts_in(source.config(config)) if text.endswith(".onnx")}
     if named.isdisjoint(source.graphs):  # then the source is another export of the decoder, and takes its place
         named.discard(decoder_file(source.config(GENAI_CONFIG)))
+    if source.takes_embeddings:
+        named.update(USUAL_PARTS)
     for name in sorted(map(posixpath.normpath, named - source.graphs.keys())):
         if name.startswith(("/", "..")):
             continue

@@ -15,6 +15,7 @@ import xxhash
 
 from pipeline.storage.folders import Folder, LocalFolder
 from shards import graph, views
+from shards.decoder import EMBEDDINGS
 from shards.errors import InputError
 from shards.skimming import without_weights
 from shards.tensors import Reader
@@ -67,6 +68,10 @@ class Source:
         for encoder in models[:-1]:
             views.mark_as_encoder(encoder)
         return models
+
+    @property
+    def takes_embeddings(self) -> bool:
+        return any(EMBEDDINGS.encode() in content for content in self.graphs.values())
 
     @property
     def size(self) -> int:
@@ -191,7 +196,11 @@ def homes_of(folder: Folder) -> list[Folder]:
 
 
 def is_essential(name: str) -> bool:
-    return not name.startswith(".") and any(fnmatch(name.lower(), pattern) for pattern in ESSENTIALS)
+    return (
+        not name.startswith(".")
+        and not name.endswith((".key", ".pem"))
+        and any(fnmatch(name.lower(), pattern) for pattern in ESSENTIALS)
+    )
 
 
 def read_companions(folder: Folder, graph_name: str) -> Iterator[tuple[str, bytes]]:

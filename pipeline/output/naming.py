@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from functools import cached_property
 from typing import Any
 
+from pipeline.models.companions import USUAL_PARTS
 from pipeline.models.source import GENAI_CONFIG, GRAPH_FILE, Attachment, Source
 from pipeline.output.report import File
 from pipeline.settings import FIELDS, Job
@@ -45,7 +46,7 @@ class Naming:
     def __init__(self, job: Job, source: Source, is_half: bool) -> None:
         self._job, self._source, self._is_half = job, source, is_half
         self.for_web = job.layout == "transformers.js"
-        keeps_names = len(source.graphs) > 1 or GRAPH_FILE in source.attachments
+        keeps_names = len(source.graphs) > 1 or not source.attachments.keys().isdisjoint((GRAPH_FILE, *USUAL_PARTS))
         self.graphs = list(source.graphs) if keeps_names else [GRAPH_FILE]
         if job.dtype == "fp16" and (fellow := next(filter(is_graph, source.attachments), None)):
             raise InputError(f"--dtype fp16 would leave {fellow} in another type than the model. Export both as fp16.")
@@ -69,7 +70,10 @@ class Naming:
         renamed = {}
         for name, attachment in self._source.attachments.items():
             graph = "".join(name.partition(".onnx")[:2])
-            renamed[self._new_names.get(graph, graph) + name.removeprefix(graph)] = attachment
+            if self.for_web and graph in USUAL_PARTS:
+                renamed[f"{WEB_FOLDER}/{name}"] = attachment
+            else:
+                renamed[self._new_names.get(graph, graph) + name.removeprefix(graph)] = attachment
         return renamed
 
     @property
@@ -115,7 +119,8 @@ class Naming:
         decoder["filename"] = self.graphs[-1]
 
     def _web_settings(self, files: Collection[str]) -> dict[str, Any]:
+        graphs, files = [*self.graphs, *filter(is_graph, self.attachments)], [*files, *self.attachments]
         counts = {
-            posixpath.basename(graph): sum(name.startswith(f"{graph}_data") for name in files) for graph in self.graphs
+            posixpath.basename(graph): sum(name.startswith(f"{graph}_data") for name in files) for graph in graphs
         }
         return {"use_external_data_format": counts} | ({"kv_cache_dtype": "float16"} if self._is_half else {})

@@ -23,6 +23,7 @@ from shards.errors import InputError
 from shards.skimming import without_weights
 
 UNFINISHED, JOURNAL_FILE = "shardquant-unfinished", "journal"
+GRAPH_START = b"\x08"  # the field of its IR version
 LOOKS = 3  # at a file, since another run may change it and its proof between two reads
 
 
@@ -58,7 +59,6 @@ class Ownership:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._written: defaultdict[str, set[str]] = defaultdict(set)  # the digests that each name has had from us
-        self._graph_sizes: set[int] = set()
         self._seen: dict[str, tuple[str, File]] = {}  # with each one's stamp, so that no file is read twice
 
     def found(self, name: str) -> File | None:
@@ -139,7 +139,6 @@ class Ownership:
     def _claim(self, files: Mapping[str, File]) -> None:
         for name in filter(_is_inside, files):
             self._written[name].add(files[name].xxh128)
-        self._graph_sizes |= {file.bytes for name, file in files.items() if is_graph(name)}
 
     def _proves_itself(self, name: str) -> bool:
         folder, own = posixpath.split(name)
@@ -155,9 +154,10 @@ class Ownership:
         for place in sorted({posixpath.dirname(name) for name in data}):
             for own, size in (self._folder / place).listing().items():
                 graph = posixpath.join(place, own)
-                is_named_so = ".onnx" in own.lower() and not is_data(own) and size < PROTOBUF_LIMIT
-                if (is_named_so or size in self._graph_sizes) and graph not in going and graph not in replaced:
-                    with suppress(FileNotFoundError), self._folder.open(graph) as file:
+                if size >= PROTOBUF_LIMIT or is_data(own) or graph in going or graph in replaced:
+                    continue
+                with suppress(FileNotFoundError), self._folder.open(graph) as file:
+                    if ".onnx" in own.lower() or file.read(1) == GRAPH_START:
                         content = without_weights(file, own)
                         needed |= {name: graph for name in data if posixpath.basename(name).encode() in content}
         return needed

@@ -14,8 +14,8 @@ from pipeline.output.naming import file_cap
 from pipeline.output.report import FloatWeight
 from pipeline.planning import costs
 from pipeline.planning.costs import Workload
-from pipeline.settings import FIELDS, MAX_KL, Job, flag
-from pipeline.targets import TARGETS
+from pipeline.settings import Job, flag
+from pipeline.targets import PORTABLE_BLOCKS, TARGETS
 from pipeline.workers.fleet import Cost
 from shards import opsets, views
 from shards.caches import Heads
@@ -127,6 +127,11 @@ class Planner:
             raise InputError(
                 "--head-bits is for a token table and its output head, and the model has none. Use --override."
             )
+        has_blocks = any(not weight.linear for weight in self._inventory.weights.values())
+        if not has_blocks and job.block_size != TARGETS[job.target].choices.get("block_size", PORTABLE_BLOCKS)[0]:
+            raise InputError(
+                f"With --method {job.method}, no weight of this model is in blocks. Leave out --block-size."
+            )
         check_limits(job, self.predicts)
 
     def _rare_forms(self) -> list[str]:
@@ -193,16 +198,16 @@ class Planner:
 
 
 def check_limits(job: Job, predicts_tokens: bool) -> None:
-    """The gate cannot hold a limit on a figure that this model lacks. A loosened one needs no holding."""
+    """The gate cannot hold a limit on a figure that this model lacks."""
     if predicts_tokens and job.labels:
         raise InputError("--labels is for classifiers, and this is a language model. Use --target-kl.")
-    if not job.validate:
-        return
-    if not predicts_tokens and job.max_kl < MAX_KL:
-        raise InputError("--max-kl is for models that predict tokens from tokens. Use --min-snr or --min-agreement.")
-    for name in ("min_snr", "min_agreement"):
-        if predicts_tokens and getattr(job, name) > FIELDS[name].default:
+    for name in job.stricter_limits:
+        if predicts_tokens and name != "max_kl":
             raise InputError(f"{flag(name)} is not for language models, which are judged by their KL. Use --max-kl.")
+        if not predicts_tokens and name == "max_kl":
+            raise InputError(
+                "--max-kl is for models that predict tokens from tokens. Use --min-snr or --min-agreement."
+            )
 
 
 def decoder_of(view: ir.Model, source: Source) -> Decoder:

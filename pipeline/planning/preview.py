@@ -31,12 +31,14 @@ def preview(job: Job, fleet: Sequence[str] = (), has_output: bool = False) -> di
     else:
         venue.check_venue(job)
     places = preflight.open_places(job) if has_output else None
-    preflight.check_data(job, places)
+    data = preflight.check_data(job, places)
     found = find_model(job.model)
     if not found.graphs:
         label = found.folder.label()
         raise InputError(f"{label} is a safetensors checkpoint, and a plan needs a graph. Export it first.")
-    inputs = preflight.read_inputs(job, found, open_source(found.folder, found.graphs, weights_needed=False), places)
+    inputs = preflight.read_inputs(
+        job, found, open_source(found.folder, found.graphs, weights_needed=False), data, places
+    )
     source, load = inputs.source, inputs.load
     if places:
         preflight.check_apart(found, places.output)
@@ -63,6 +65,7 @@ def preview(job: Job, fleet: Sequence[str] = (), has_output: bool = False) -> di
             for part in plan.parts
         ],
         "float_weights": [weight.model_dump() for weight in plan.float_weights],
+        "copied": [*source.companions, *inputs.naming.attachments],
         "left_behind": source.left_behind,
         "missing_data_files": [name for name in source.data_sizes if source.folder.size(name) is None],
         "source_bytes": source.size,

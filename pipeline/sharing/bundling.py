@@ -39,7 +39,9 @@ def _check_destination(folder: Folder, name: str) -> None:
     if folder.size(name) is not None:
         with folder.open(name) as file:
             if not is_package(file):
-                raise InputError(f"{folder.label(name)} is not a shardquant package. Move it, or choose another name.")
+                raise InputError(
+                    f"{folder.label(name)} is not a shardquant package, or was edited. Move it, or choose another name."
+                )
 
 
 def _free_name(folder: Folder, members: Sequence[Member]) -> str:

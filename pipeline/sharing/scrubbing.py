@@ -16,10 +16,11 @@ from shards.skimming import without_fields
 REST = r"[^\s\"'<>]*"
 SECRET = re.compile(
     rf"\b\w+://[^\s/\"']+@{REST}|\b\w+://[^\s/:\"']+:[^\s\"'@]+@{REST}"  # a URL with a user or a password
-    rf"|\b\w+://[^\s\"'?]+\?{REST}?(?i:sig|signature|token|key|secret|credential|password|auth)={REST}"
-    rf"|\b(?:s3[an]?|gc?s|az|abfss?|hdfs)://\w{REST}"  # a bucket
-    r"|\bhf_[A-Za-z0-9]{30,}|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\bgh[pousr]_[A-Za-z0-9]{30,}"
+    rf"|\b\w+://[^\s\"'?]+\?[^\s\"<>]*?(?i:sig|signature|token|key|secret|credential|password|auth)={REST}"
+    r"|\bhf_[A-Za-z0-9]{30,}|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\bgh[pousr]_[A-Za-z0-9]{30,}|\bsk-[\w-]{20,}"
+    r"|\bBearer [\w.+/=-]{8,}|\b(?:AccountKey|SharedAccessKey|Password)=[^\s;\"']+"
 )
+BUCKET = re.compile(rf"{SECRET.pattern}|\b(?:s3[an]?|gc?s|az|abfss?|hdfs)://\w{REST}")
 BUCKET_HOSTS = r"amazonaws\.com|storage\.googleapis\.com|core\.windows\.net|cloudflarestorage\.com|aliyuncs\.com"
 LOCATION = re.compile(
     rf"{SECRET.pattern}"
@@ -28,16 +29,25 @@ LOCATION = re.compile(
     rf"|(?<![^\s\"'=(\[,:;])(?:~\w*/[\w.]|\.{{1,2}}/[\w.]|/[\w.][\w.@+-]*/){REST}"
 )
 LOCATION_KEY = re.compile(r"(path|file|dir|directory|folder|url|uri)s?$", re.IGNORECASE)
-SECRET_KEY = re.compile(
-    r"passw(or)?d|secret|credential|(api|access|private)_?key|(auth|hub|hf|access|api|session)_?token$|bucket(_?name)?$",
-    re.IGNORECASE,
+SECRET_NAMES = (
+    r"passw(?:or)?d|secret|credentials?|authorization|(?:api|access|private|account)[-_]?key(?:_id)?"
+    r"|(?:auth|hub|hf|access|api|session)[-_]?token|bucket(?:_?name)?"
 )
-# A model's own words may look like anything.
-WORDS_KEY = re.compile(r"label|class|categor|^names$|vocab|merges|token|template|prompt", re.IGNORECASE)
+SECRET_KEY = re.compile(rf"(?:{SECRET_NAMES})(?:_key)?$", re.IGNORECASE)
+SECRET_LINE = re.compile(rf"(?im)^([ \t-]*[\w.-]{{0,60}}(?:{SECRET_NAMES})(?:_key)?[ \t]*[=:][ \t]*)\S.*$")
+OPAQUE = re.compile(r"(?=.*[0-9])[\w+/=.-]{16,}")  # under the name `token` or `key`, which can mean other things too
+PLACEHOLDER = re.compile(r"[<\[].*[>\]]")
+# A model's own words may look like anything. These name collections of them, single ones, and files of them.
+WORDS_KEY = re.compile(
+    r"(^|[_2])(labels?|class(es)?|categories|names|vocab\w*|merges|tokens|templates?|prompts)($|[_2])", re.IGNORECASE
+)
 TEXT_KEY = re.compile(r"(token|template|prompt|pattern|regex)$", re.IGNORECASE)
 WORDS_FILE = re.compile(
-    r"label|class|vocab|merges|tokens|tokenizer\.json|tekken|tiktoken|template|normalizer|lexicon|dict|licen[cs]e|\.py$"
+    r"(^|[/_.-])(labels?|classes|vocab\w*|merges|(?<!special_)tokens|lexicon|dict|licen[cs]es?|tekken|normalizer)[/_.-]"
+    r"|(^|/)tokenizer\.json$"
 )
+NOTES = (".txt", ".md", ".toml", ".ini", ".cfg", ".conf", ".properties", ".xml", ".json", ".yaml", ".yml")
+FEWEST_WORDS = 100  # in a mapping to numbers, for it to be a vocabulary under any name
 NAME_KEYS = ("_name_or_path", "name_or_path")
 REMOVED = "[removed]"
 TRAINER_SPEC, TRAINING_FILES = 2, (1, 2)  # fields of a SentencePiece model
@@ -60,7 +70,7 @@ class Scrubber:
     def scrubbed(self, name: str, content: bytes) -> bytes:
         """The same bytes, unless there is something to remove."""
         name = name.lower()
-        holds_words = WORDS_FILE.search(name) is not None
+        holds_words = WORDS_FILE.search(name) is not None or not name.endswith(NOTES)
         if name.endswith(".onnx"):
             return self._graph(content)
         if name.endswith((".model", ".spm")):
@@ -69,7 +79,7 @@ class Scrubber:
             text = content.decode("utf-8-sig")
         except UnicodeDecodeError:
             return content
-        if holds_words and not SECRET.search(text) and "special_tokens_map" not in name:
+        if holds_words and not SECRET.search(text):
             return content
         if name.endswith((".yaml", ".yml")):
             with suppress(yaml.YAMLError, RecursionError):
@@ -107,8 +117,10 @@ class Scrubber:
             with suppress(ValueError, RecursionError):
                 kept = self._kept(config := json.loads(text), "", is_words)
                 return text if json.dumps(kept) == json.dumps(config) else json.dumps(kept, indent=2)
-        pattern = SECRET if is_words else LOCATION
-        return pattern.sub(lambda found: found[0] if self._is_needed(found[0]) else REMOVED, text)
+        if is_words:
+            return SECRET.sub(REMOVED, text)
+        text = SECRET_LINE.sub(rf'\1"{REMOVED}"', text)
+        return LOCATION.sub(lambda found: found[0] if self._is_needed(found[0]) else REMOVED, text)
 
     def _kept(self, value: Any, key: str, is_words: bool) -> Any:
         """`value` without its private entries, at any depth."""
@@ -119,10 +131,13 @@ class Scrubber:
         if not isinstance(value, dict):
             return value
         kept = {}
+        is_words |= len(value) >= FEWEST_WORDS and all(isinstance(item, int) for item in value.values())
         for name, item in value.items():
             inner = str(name)
             is_named_so = (TEXT_KEY if isinstance(item, str) else WORDS_KEY).search(inner) is not None
             is_inner_words = (is_words or is_named_so) and not LOCATION_KEY.search(inner)
+            if not is_words and isinstance(item, int) and re.search("passw", inner, re.IGNORECASE):
+                continue
             if not self._is_private(name, "", is_words) and not self._is_private(item, inner, is_inner_words):
                 kept[name] = self._kept(item, inner, is_inner_words)
         return kept
@@ -130,10 +145,14 @@ class Scrubber:
     def _is_private(self, value: Any, key: str, is_words: bool) -> bool:
         if not isinstance(value, str) or not value:
             return False
-        if key in NAME_KEYS or SECRET_KEY.search(key):  # a relative path looks just like a Hub id
+        if key in NAME_KEYS:  # a relative path looks just like a Hub id
+            return True
+        if SECRET_KEY.search(key) and not PLACEHOLDER.fullmatch(value):
+            return True
+        if key.lower() in ("token", "key") and OPAQUE.fullmatch(value):
             return True
         if is_words or self._is_needed(value):
-            return is_words and SECRET.fullmatch(value) is not None
+            return is_words and BUCKET.fullmatch(value) is not None
         is_path = value.startswith("/") or ("/" in value and key.lower().endswith("dir"))
         return bool(LOCATION.search(value) or (is_path and LOCATION_KEY.search(key)))
 

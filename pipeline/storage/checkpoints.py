@@ -84,7 +84,7 @@ class Checkpoints:
         return sum((self.solutions.folder.listing() | self.calibration.lane.folder.listing(deep=True)).values())
 
     def forget_rows(self) -> None:
-        """Once the job has succeeded. Activations hold their rows, and could be turned back into them anyway."""
+        """Once the job has ended. Activations hold their rows, and could be turned back into them anyway."""
         for route in (self.calibration, self.reference, self.tuning):
             route.lane.folder.remove_all()
         self.all_staging.remove_all()

@@ -94,7 +94,7 @@ class RemoteFolder(Folder):
 
         with suppress(FileNotFoundError):
             files = (entry for entry in self._call("", entries) if entry["type"] == "file")
-            sizes = {entry["name"].lstrip("/")[len(self.path.lstrip("/")) + 1 :]: entry["size"] for entry in files}
+            sizes = {entry["name"].lstrip("/")[len(self.path.lstrip("/")) + 1 :]: entry["size"] or 0 for entry in files}
             return {name: size for name, size in sizes.items() if name and not name.endswith("/")}
         return {}
 

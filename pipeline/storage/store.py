@@ -243,6 +243,11 @@ class WorkStore:
         """Holds a folder for each run of one job."""
         return self.root / "staging" / key
 
+    def forget_rows(self) -> None:
+        """Those of every job, with all that was computed from them but the solved shards."""
+        for name in ("activations", "staging"):
+            (self.root / name).remove_all()
+
     def clear(self) -> int:
         """Remove every checkpoint, and return their size."""
         size = sum(self.root.listing(deep=True).values())
