@@ -9,7 +9,9 @@ import pytest
 
 from pipeline import InputError, Job, package, quantize
 from pipeline.models import companions
+from pipeline.models.source import open_source
 from pipeline.sharing import release
+from pipeline.storage.folders import LocalFolder
 from tests import decoder_forms, graphs
 from tests.helpers import RTN, files_in, run, session, write_files
 
@@ -70,6 +72,15 @@ def test_a_link_out_of_the_folder_is_not_followed(source, tmp_path, out):
     (source / "extras").symlink_to(tmp_path / "private")
     run(source, out, **RTN)
     assert not copied(out)
+
+
+def test_a_checkpoint_in_the_hubs_cache_is_all_links(source, tmp_path):
+    blobs, snapshot = write_files(tmp_path / "blobs", {"1": "{}", "2": "words"}), tmp_path / "snapshot"
+    snapshot.mkdir()
+    for name, blob in {"config.json": "1", "tekken.json": "2"}.items():
+        (snapshot / name).symlink_to(blobs / blob)
+    export = open_source(LocalFolder(source), ["model.onnx"])
+    assert "tekken.json" in companions.with_attachments(export, LocalFolder(snapshot), False, []).attachments
 
 
 def test_a_file_among_strangers_takes_only_its_own_along(source, out):

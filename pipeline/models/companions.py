@@ -129,7 +129,8 @@ class _Walk:
             return OTHER_WEIGHTS
         if is_shared and not own.startswith(tuple(f"{graph.removesuffix('.onnx')}." for graph in graphs)):
             return ELSEWHERE
-        return LINK if leads_out(home, name, self._folder, next(iter(graphs))) else None
+        own_file = next(iter(graphs)) if self._source.folder == self._folder else "config.json"  # of a checkpoint
+        return LINK if leads_out(home, name, self._folder, own_file) else None
 
 
 def _is_config(name: str) -> bool:
