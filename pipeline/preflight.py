@@ -116,6 +116,7 @@ def _workload(job: Job, samples: Samples) -> Workload:
         calibration_tokens=count_tokens(samples.calibration),
         gate_tokens=count_tokens(samples.gate),
         row_length=max(map(len, rows), default=0),
+        tuning_tokens=count_tokens(samples.tuning or samples.calibration),
         tried_tokens=count_tokens(samples.tried_on(job)),
         token_bytes=size // max(1, count_tokens(rows)),
     )

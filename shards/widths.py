@@ -29,6 +29,8 @@ def activation_widths(graph: ir.Graph, uses: Sequence[Use]) -> dict[ir.Value, fl
             width = use.shape[0] if use.activation is None else use.shape[1]
         elif node.op_type in SHAPE_READERS or node.op_type.startswith("Global"):
             width, area = 0, None
+        elif node.op_type == "Concat" and node.attributes.get_int("axis") == (-1 if area is None else 1):
+            width = sum(channels.get(value, 0) for value in inputs)
         elif node.op_type == "Split":
             width /= len(node.outputs)
         strides = node.attributes.get_ints("strides", (1,))

@@ -75,25 +75,36 @@ def length_of(stage, lines):
     return next(ends) - started
 
 
+def kill(victim, process, cluster):
+    """Whether it hit a task or the job, and did not come after their end."""
+    if victim == "driver":
+        process.kill()
+        return process.wait() == -signal.SIGKILL
+    worker = wait_for(lambda: cluster.freeze_a_busy_worker() or process.poll() is not None)
+    if worker is True:
+        return False
+    if victim == "node":
+        cluster.kill_node(worker.ppid())
+        cluster.add_node()
+    else:
+        worker.kill()
+    return True
+
+
 def test_the_model_is_that_of_a_clean_run(cluster, s3, inputs, clean_run, seed):
     victim, stage = TRIALS[seed % len(TRIALS)]
-    (job, opening), output = STAGES[stage], f"{inputs}/trial-{seed}"
+    (job, opening), draw = STAGES[stage], random.Random(seed)
     expected, lines = clean_run(job)
-    with start(cluster, words(inputs, output, job)) as process:
-        next(line for line in process.stdout if opening in line)
-        time.sleep(delay := random.Random(seed).uniform(0, 0.3) * length_of(stage, lines))
-        if victim == "driver":
-            process.kill()
-        else:
-            worker = wait_for(cluster.freeze_a_busy_worker, seconds=30)
-            if victim == "node":
-                cluster.kill_node(worker.ppid())
-                cluster.add_node()
-            else:
-                worker.kill()
-        log = process.stdout.read()
+    for attempt in range(5):  # a short stage can end first
+        output = f"{inputs}/trial-{seed}-{attempt}"
+        with start(cluster, words(inputs, output, job)) as process:
+            next(line for line in process.stdout if opening in line)
+            time.sleep(delay := draw.uniform(0, 0.3) * length_of(stage, lines) * (attempt == 0))
+            has_hit, log = kill(victim, process, cluster), process.stdout.read()
+        if has_hit:
+            break
     if victim == "driver":
-        assert process.returncode == -signal.SIGKILL and "Size" not in log
+        assert has_hit and "Size" not in log
         process = cli(*words(inputs, output, job), env=cluster.environment)
         assert "Nothing to do" not in process.stderr or stage == "delivering"
     else:

@@ -32,6 +32,7 @@ class Workload:
     calibration_tokens: int
     gate_tokens: int
     row_length: int
+    tuning_tokens: int = 0  # that choices are made on
     tried_tokens: int = 0  # in the rows that trials are compared on
     token_bytes: int = 4  # of the samples themselves, which go along with their activations
 

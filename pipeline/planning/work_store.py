@@ -20,17 +20,11 @@ def fullest(job: Job, plan: Plan, workers: int) -> int:
     compared = load.gate_tokens + load.tried_tokens
     reference = compared * (cuts[-1] if cuts else load.token_bytes)
 
-    def wave(tokens: Sequence[int], stored_before: Sequence[int], written: float = 1) -> int:
-        """Each worker's input is kept until it ends, and the last of them has `written` a share of its output."""
+    def wave(tokens: Sequence[int], stored_before: Sequence[int]) -> int:
+        """Each worker's input is kept until it ends, and the last of them has also written its output."""
         held = [count * size for count, size in zip(tokens, cuts, strict=True)]
         return max(
-            (
-                sum(held[at : at + workers])
-                + int(written * sum(held[at + workers :][:1]))
-                + sum(stored_before[: at + 2])
-                for at in range(len(held))
-            ),
-            default=0,
+            (sum(held[at : at + workers + 1]) + sum(stored_before[: at + 2]) for at in range(len(held))), default=0
         )
 
     is_corrected = bool(plan.parts[0].steps)
@@ -41,7 +35,9 @@ def fullest(job: Job, plan: Plan, workers: int) -> int:
     if job.mixed:  # each weight adds a batch, which goes through all the shards after it
         counts = [len({weight.group for weight in part.shard.weights if weight.widths}) for part in body]
         batches = [1 + sum(counts[: at + 1]) for at in range(len(body))]
-        stages.append(sum(solved) + reference + wave([TOKENS * count for count in batches], [], written=0.5))
+        stages.append(
+            sum(solved) + reference + wave([min(TOKENS, load.tuning_tokens) * count for count in batches], [])
+        )
     if job.schedule == "sequential":
         candidates = sum(solved) + reference if job.mixed else 0
         if job.mixed:
