@@ -87,9 +87,10 @@ def check_before_converting(job: Job, checkpoint: Folder, output: Output) -> Non
     if job.calibrated or job.validate:
         row_length(job, decoder)
         for url in _data_urls(job):
-            from pipeline.data.tokens import Tokenization  # Arrow and the tokenizer are slow to import
+            from pipeline.data.datafiles import read_records  # Arrow is slow to import
+            from pipeline.data.records import Columns
 
-            next(Tokenization(configs, decoder, configs.setting("vocab_size"), job.column).documents(url), None)
+            next(read_records(url, Columns(named=job.column)), None)
     if job.layout == "plain":
         output.check({GRAPH_FILE: None}, may_fail=False)
 
