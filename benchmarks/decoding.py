@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.measure import SHARDQUANT, measure
 from benchmarks.standard import PEERS
 from pipeline import Job
-from pipeline.scoring.evaluation import evaluate
+from pipeline.evaluation.comparison import evaluate
 
 GRIDS = ("symmetric", "asymmetric")
 
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--also", type=Path, nargs="*", default=[], help="other builds, such as the genai builder's")
     parser.add_argument("--runs", type=int, default=5, help="the models take turns; the median is shown")
     options = parser.parse_args()
-    defaults = Job(str(options.model), "unused")  # type: ignore[call-arg]
+    defaults = Job(str(options.model), "unused")
 
     with tempfile.TemporaryDirectory(prefix="shardquant-") as scratch:
         builds = {"fp32": options.model, "shardquant": options.quantized or Path(scratch, "shardquant")}

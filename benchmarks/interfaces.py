@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from algorithms.methods import METHODS
+from algorithms.methods.registry import METHODS
 from benchmarks.measure import SHARDQUANT, measure
 from benchmarks.record import record
-from pipeline.storage.folders import open_folder
-from tests.hub import hub_server
-from tests.services import ray_cluster, s3_server
+from pipeline.storage.locations import open_folder
+from tests.support.hub import hub_server
+from tests.support.services import ray_cluster, s3_server
 
 Command = list[object]
 Way = Callable[..., Command | None]

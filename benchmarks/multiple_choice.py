@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from algorithms.device import Device
+from algorithms.compute.device import Device
 from benchmarks.standard import PEERS, SMALL_CHECKPOINT
 from pipeline.data.tokens import Tokenization
+from pipeline.evaluation.exam import set_exam
 from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
 from pipeline.planning.plan import decoder_of
-from pipeline.scoring.exam import set_exam
 from pipeline.workers import machine
 from shards import views
-from shards.likelihoods import log_likelihoods
-from shards.whole import WholeModel
+from shards.inference.multiple_choice import log_likelihoods
+from shards.inference.whole_model import WholeModel
 
 
 def main() -> None:

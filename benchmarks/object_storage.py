@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measure import GIB, LIKE_FOR_LIKE, SHARDQUANT, fresh, measure
-from tests.helpers import digests
-from tests.proxy import proxy_for
-from tests.services import s3_server
+from tests.support.helpers import digests
+from tests.support.proxy import proxy_for
+from tests.support.services import s3_server
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.measure import LIKE_FOR_LIKE, SHARDQUANT, fresh, measure
 from pipeline.planning.simulation import SimulatedTask, simulate
-from pipeline.workers.fleet import EFFICIENCY, Cost, Worker
+from pipeline.workers.resources import EFFICIENCY, Cost, Worker
 
 LAYERS, BATCHES = 80, 128
 SLOWNESS = 20

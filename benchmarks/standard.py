@@ -18,7 +18,7 @@ from benchmarks.record import Row, plot, record
 from benchmarks.wide_layer import write_wide_layer
 from benchmarks.works import EXAMPLE_DATA, NO_DATA, PLANNED, TABLES, UNJUDGED, UNTIMED, WIDE, Work
 from pipeline.workers import machine
-from shards.sessions import matrix_product
+from shards.inference.sessions import matrix_product
 
 PEERS = Path(__file__).parent / "peers"
 SMALL_CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 
 from pipeline.cli import main
-from shards.sessions import byte_product
+from shards.inference.sessions import byte_product
 
 
 def simulated_product(unsigned: np.ndarray, signed: np.ndarray) -> np.ndarray:
@@ -18,5 +18,5 @@ def simulated_product(unsigned: np.ndarray, signed: np.ndarray) -> np.ndarray:
 
 if __name__ == "__main__":
     product = {"int8": byte_product() or simulated_product, "fp32": None}[sys.argv.pop(1)]
-    with patch("pipeline.workers.process_pool.byte_product", lambda: product):
+    with patch("pipeline.workers.thread_pool.byte_product", lambda: product):
         main()

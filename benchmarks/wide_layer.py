@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tests import graphs
-from tests.helpers import write_rows
+from tests.support import graphs
+from tests.support.helpers import write_rows
 
 HIDDEN, INNER, VOCABULARY = 8192, 28672, 4096
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import GateError, JobError
-from pipeline.output.report import Report
-from pipeline.settings import Job
+from pipeline.job import Job
+from pipeline.report import Report
 from pipeline.version import __version__
 from shards.errors import InputError
 
 if TYPE_CHECKING:
-    from pipeline.scoring.evaluation import evaluate
-    from pipeline.sharing.publishing import Publication
+    from pipeline.evaluation.comparison import evaluate
+    from pipeline.publishing.to_hub import Publication
 
 __all__ = [
     "GateError",
@@ -35,7 +35,7 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 def __getattr__(name: str) -> Any:
     if name != "evaluate":
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    from pipeline.scoring.evaluation import evaluate
+    from pipeline.evaluation.comparison import evaluate
 
     return evaluate
 
@@ -47,12 +47,12 @@ def quantize(job: Job, quiet: bool = False) -> Report:
     original, and `JobError` if storage, workers or the Hub keep failing.
     """
     # Imported late, here and below, to keep `--help` quick.
-    from pipeline import job as stages
+    from pipeline import quantization as stages
 
     if job.publish is not None:
-        from pipeline.sharing import publishing
+        from pipeline.publishing import to_hub
 
-        finish = publishing.prepare(job, quiet)
+        finish = to_hub.prepare(job, quiet)
     report = stages.run(job, quiet)
     if job.publish is not None:
         finish()
@@ -77,18 +77,18 @@ def publish(
     name or token, and `JobError` if storage or the Hub keep failing.
     """
     from pipeline.progress import Progress
-    from pipeline.sharing import publishing
-    from pipeline.sharing.release import Release
+    from pipeline.publishing import to_hub
+    from pipeline.publishing.release import Release
 
     release = Release(os.fspath(output), allow_unvalidated)
     release.check_data()
-    return publishing.publish(release, repo_id, Progress(quiet), revision, public, dry_run, base_model, license)
+    return to_hub.publish(release, repo_id, Progress(quiet), revision, public, dry_run, base_model, license)
 
 
 def package(
     outputs: Iterable[str | os.PathLike[str]], archive: str | os.PathLike[str], *, allow_unvalidated: bool = False
 ) -> dict[str, Any]:
     """Zip the models in `outputs` into `archive`, and return the content of its ranking.json. Raises as `publish`."""
-    from pipeline.sharing import bundling
+    from pipeline.publishing import to_zip
 
-    return bundling.package([os.fspath(output) for output in outputs], os.fspath(archive), allow_unvalidated)
+    return to_zip.package([os.fspath(output) for output in outputs], os.fspath(archive), allow_unvalidated)

@@ -3,41 +3,69 @@
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
 
-from algorithms.divergence import Divergence
-from pipeline.choices import tuning
-from pipeline.choices.mixing import Mixer, Widths
+from algorithms.metrics.divergence import Divergence
+from pipeline.choices import accuracy_tuning
 from pipeline.choices.operator_sensitivity import operators_by_harm
-from pipeline.choices.sensitivity import losses_of
-from pipeline.choices.weighing import Weigher
+from pipeline.choices.sensitivity_wave import SensitivityWave
+from pipeline.choices.weight_sensitivity import losses_of
 from pipeline.data.samples import Samples
+from pipeline.job import Job
 from pipeline.models.source import Source
 from pipeline.output import reporting
-from pipeline.output.naming import Naming
-from pipeline.output.report import Report, Tuning, finite
 from pipeline.output.stitch import stitch
 from pipeline.output.stitched import Stitched
 from pipeline.planning.costs import Workload
+from pipeline.planning.mixed_precision import Mixer, Widths
+from pipeline.planning.naming import Naming
 from pipeline.planning.plan import Plan, Planner
-from pipeline.schedules.sequential import Corrector
+from pipeline.report import Mix, Report, Tuning, Validation, finite
+from pipeline.schedules.checkpoints import Checkpoints
+from pipeline.schedules.sequential import SequentialSchedule
 from pipeline.schedules.wave import solve_shards
-from pipeline.settings import Job
-from pipeline.storage.checkpoints import Checkpoints
-from pipeline.storage.store import Solution, key_of
+from pipeline.storage.store import Solution, Solutions, key_of
 from pipeline.validation import gate
 from pipeline.validation.comparison import compare_with
+from pipeline.validation.shard_checks import check_shards
 from pipeline.version import __version__
-from pipeline.workers.stage import Crew
-from shards import halving
-from shards.measures import Measured
-from shards.spec import Findings
+from pipeline.workers.executor import Executor
+from shards.activations.calibrated import Calibrated
+from shards.passes import to_fp16
+from shards.spec import SolveLog
 from shards.stitching import Origins
 from shards.tensors import Reader
 
-OVERFLOW = 1.01 * halving.FP16_MAX  # a masked score is the lowest fp16 value, give or take
+OVERFLOW = 1.01 * to_fp16.FP16_MAX  # a masked score is the lowest fp16 value, give or take
+
+
+@dataclass(frozen=True)
+class SolvedModel:
+    """A model's solved shards, and where they are stored."""
+
+    solutions: Solutions
+    shards: dict[range, Solution]
+
+    @cached_property
+    def log(self) -> SolveLog:
+        log = SolveLog()
+        for solution in self.shards.values():
+            log.update(solution.solve_log)
+        return log
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The model to deliver, and how it was chosen."""
+
+    solved: SolvedModel
+    stitched: Stitched
+    mix: Mix | None = None
+    tuning: Tuning | None = None
+    missed: Validation | None = None  # in place of the gate's, if no trial met the job's target
 
 
 @dataclass(kw_only=True)
@@ -48,38 +76,27 @@ class Builder:
     samples: Samples
     naming: Naming
     stored: Checkpoints
-    tuner: tuning.Tuner
+    tuner: accuracy_tuning.Tuner
     load: Workload
     shard_memory: int  # what shards are cut to fit
-    crew: Crew
-    _solved: dict[range, Solution] = field(init=False, default_factory=dict)
+    stacked: bool  # whether calibration rows of one length run together
+    executor: Executor
     _staged: Stitched | None = field(init=False, default=None)  # the one model that the staging folder holds
-    _staged_widths: Widths | None = field(init=False, default=None)  # if that is a mix of the candidates
 
     def build(self, plan: Plan, resumed: Collection[range], started: float) -> Report:
         """Leaves the model in the staging folder. The report lists its files, but not yet their companions."""
-        job, stored, mix, tuned, validation = self.job, self.stored, None, None, None
-        self._solve(plan)
-        if mixer := self.planner.mixer:
-            stitched, widths, total = self._mix(mixer, plan)
-            mix = mixer.mix(widths, finite(total.mean_kl))
-            if unmet := mixer.failure_of(total.mean_kl):
-                validation = gate.not_reached(job, self.samples, stitched, total, unmet)
-        else:
-            tuned = self._tune() if job.tuned else None
-            if self.planner.scheme:
-                plan = self._plan(measured=self._measured(tuned.returned if tuned else ()))
-            stitched = self._stitch(plan)
-            if tuned and (unmet := tuning.failure_of(tuned)):
-                validation = gate.not_reached(job, self.samples, stitched, self._try_out(stitched), unmet)
+        choice = self._choose(plan, self._solve(plan))
+        job, stitched, solved = self.job, choice.stitched, choice.solved
+        validation = choice.missed
         if job.validate and validation is None:
-            validation = gate.validate(job, self.samples, stitched, stored, self._solved, self.crew)
-        findings = self._findings()
-        peaks = {} if self.planner.halves else findings.peaks
+            checks = check_shards(stitched, solved.solutions, solved.shards, self.executor)
+            validation = gate.validate(job, self.samples, stitched, checks, self.stored.reference, self.executor)
+        status = reporting.status_of(validation)
+        peaks = {} if self.planner.makes_fp16 else solved.log.peaks
         return Report(
             shardquant=__version__,
-            job_key=stored.job_key,
-            status="unvalidated" if validation is None else "passed" if validation.passed else "failed",
+            job_key=self.stored.job_key,
+            status=status,
             settings=reporting.settings_of(job),
             source_bytes=self.source.size,
             output_bytes=stitched.size,
@@ -87,108 +104,124 @@ class Builder:
             calibration=reporting.tokens_of(self.samples.calibration, self.samples.sources),
             tuning=reporting.tokens_of(self.samples.tuning),
             validation=validation,
-            shards=reporting.shard_results(stitched.plan, self._solved, resumed),
+            shards=reporting.shard_results(stitched.plan, solved.shards, resumed),
             float_weights=stitched.plan.float_weights,
-            activations=reporting.activations_of(job, stitched.plan, findings),
-            mix=mix,
-            accuracy_tuning=tuned,
-            timeline=self.crew.timeline.shifts,
+            activations=reporting.activations_of(job, stitched.plan, solved.log),
+            mix=choice.mix,
+            accuracy_tuning=choice.tuning,
+            timeline=self.executor.timeline.shifts,
             kept_in_fp32=stitched.kept_in_fp32,
             fp16_overflows={name: peak for name, peak in peaks.items() if peak and peak > OVERFLOW},
-            files=dict(stitched.files) if validation is None or validation.passed else {},
+            files={} if status == "failed" else dict(stitched.files),
         )
 
-    def _mix(self, mixer: Mixer, plan: Plan) -> tuple[Stitched, Widths, Divergence]:
-        """The chosen model, and how it does on the tuning rows. Those are only run if there is a target to meet."""
-        trials: dict[str, Divergence] = {}
+    def _choose(self, plan: Plan, solved: SolvedModel) -> Choice:
+        if self.planner.mixer:
+            return self._mix_widths(self.planner.mixer, plan, solved)
+        if self.job.tuned:
+            return self._tune_accuracy(solved)
+        if self.planner.scheme:  # its graph needs the activations' ranges
+            plan = self._plan_with_floats(solved, ())
+        return Choice(solved, self._stitch(plan, solved))
+
+    def _mix_widths(self, mixer: Mixer, plan: Plan, candidates: SolvedModel) -> Choice:
+        """The tuning rows are run only if there is a target to meet."""
+        totals: dict[str, Divergence] = {}
+        latest: dict[str, Stitched] = {}
+
+        def stitch_candidates(widths: Widths) -> Stitched:
+            if self._staged is None or latest.get(key_of(widths)) is not self._staged:
+                parallel = self._plan(replace(self.job, schedule="parallel"), candidates.solutions, widths)
+                latest.clear()
+                latest[key_of(widths)] = self._stitch(parallel, candidates)
+            return latest[key_of(widths)]
 
         def trial(widths: Widths) -> float:
-            total = trials[key_of(widths)] = self._try_out(self._stitch_candidates(widths))
-            self.crew.progress.say(f"Trial: {mixer.mix(widths).mean_bits:.2f} bits give a KL of {total.mean_kl:.4g}")
+            total = totals[key_of(widths)] = self._try_out(stitch_candidates(widths))
+            bits = mixer.mix(widths).mean_bits
+            self.executor.progress.say(f"Trial: {bits:.2f} bits give a KL of {total.mean_kl:.4g}")
             return float(total.mean_kl)
 
-        widths = mixer.choose(losses_of(self._weigher(plan), self.samples.tuning or self.samples.calibration), trial)
+        rows = self.samples.tuning or self.samples.calibration
+        widths = mixer.choose(losses_of(self._sensitivity_wave(plan, candidates), rows), trial)
         if self.job.schedule == "sequential":
-            self.stored.turn_to(widths)
-            sequential = self._plan(widths)
-            self._solve(sequential)
-            stitched = self._stitch(sequential)
+            sequential = self._plan(self.job, self.stored.for_solve(widths, self.stacked).solutions, widths)
+            solved = self._solve(sequential, widths)
+            stitched = self._stitch(sequential, solved)
             total = self._try_out(stitched) if self.job.target_kl else Divergence()
             if not mixer.failure_of(total.mean_kl):
-                return stitched, widths, total
-            # The trials were of the parallel candidates, which stand in if solving again misses the target.
-            self.stored.turn_to(None)
-            self._solve(plan)
-        return self._stitch_candidates(widths), widths, trials.get(key_of(widths), Divergence())
+                return Choice(solved, stitched, mixer.mix(widths, finite(total.mean_kl)))
+        # The trials were of the parallel candidates, which also stand in if solving again misses the target.
+        stitched, total = stitch_candidates(widths), totals.get(key_of(widths), Divergence())
+        choice = Choice(candidates, stitched, mixer.mix(widths, finite(total.mean_kl)))
+        if failure := mixer.failure_of(total.mean_kl):
+            return replace(choice, missed=gate.not_reached(self.job, self.samples, stitched, total, failure))
+        return choice
 
-    def _stitch_candidates(self, widths: Widths) -> Stitched:
-        if self._staged and self._staged_widths == widths:
-            return self._staged
-        stitched = self._stitch(self._plan(widths, is_parallel=True))
-        self._staged_widths = widths
-        return stitched
-
-    def _try_out(self, stitched: Stitched) -> Any:
-        return compare_with(self.stored.tuning, stitched, self.crew, "Tuning")
-
-    def _plan(self, widths: Widths | None = None, measured: Measured | None = None, is_parallel: bool = False) -> Plan:
-        planner = Planner(replace(self.job, schedule="parallel") if is_parallel else self.job, self.source, widths)
-        return planner.plan(self.load, self.shard_memory, self.stored.solutions.spans(), measured)
-
-    def _measured(self, floats: Collection[str] = ()) -> Measured:
-        """What the rewrite of activations needs, with the nodes or weights named in `floats` left in float."""
-        tensors = {key: tensor for solution in self._solved.values() for key, tensor in solution.tensors.items()}
-        return Measured(self._findings(), tensors, self._origins(), floats)
-
-    def _findings(self) -> Findings:
-        findings = Findings()
-        for solution in self._solved.values():
-            findings.update(solution.findings)
-        return findings
-
-    def _origins(self) -> Origins:
-        return Origins(Reader(self.source.folder), Reader(self.stored.solutions))
-
-    def _solve(self, plan: Plan) -> None:
-        stored = self.stored
-        if plan.parts[0].steps:
-            Corrector(
-                plan, self.source, stored.solutions, stored.calibration, stored.staging / "steps", self.crew
-            ).solve()
-        solve_shards(
-            plan, self.source, stored.solutions, stored.calibration, [stored.reference, stored.tuning], self.crew
-        )
-        stored.calibration.lane.folder.remove_all()
-        self._solved = {part.span: stored.solutions.get(part.span) for part in plan.parts if part.shard.has_results}
-
-    def _tune(self) -> Tuning:
+    def _tune_accuracy(self, solved: SolvedModel) -> Choice:
         def harms() -> dict[str, float]:
-            weigher = self._weigher(self._plan(measured=self._measured()))
-            return operators_by_harm(weigher, self.samples.calibration, self._findings().ranges)
+            wave = self._sensitivity_wave(self._plan_with_floats(solved, ()), solved)
+            return operators_by_harm(wave, self.samples.calibration, solved.log.ranges)
 
         def build(floats: Collection[str]) -> Stitched:
-            return self._stitch(self._plan(measured=self._measured(floats)))
+            return self._stitch(self._plan_with_floats(solved, floats), solved)
 
-        return self.tuner.tune(build, harms, self.stored.tuning, self.crew)
+        tuning = self.tuner.tune(build, harms, self.stored.tuning, self.executor)
+        choice = Choice(solved, build(tuning.returned), tuning=tuning)
+        if failure := accuracy_tuning.failure_of(tuning):
+            total = self._try_out(choice.stitched)
+            return replace(choice, missed=gate.not_reached(self.job, self.samples, choice.stitched, total, failure))
+        return choice
 
-    def _weigher(self, plan: Plan) -> Weigher:
-        return Weigher(
+    def _try_out(self, stitched: Stitched) -> Any:
+        return compare_with(self.stored.tuning, stitched, self.executor, "Tuning")
+
+    def _plan(
+        self, job: Job, solutions: Solutions, widths: Widths | None, calibrated: Calibrated | None = None
+    ) -> Plan:
+        return Planner(job, self.source, widths).plan(self.load, self.shard_memory, solutions.spans(), calibrated)
+
+    def _plan_with_floats(self, solved: SolvedModel, floats: Collection[str]) -> Plan:
+        """With the activations' own ranges, and the nodes or weights named in `floats` left in float."""
+        tensors = {key: tensor for solution in solved.shards.values() for key, tensor in solution.tensors.items()}
+        calibrated = Calibrated(solved.log, tensors, self._origins(solved), floats)
+        return self._plan(self.job, solved.solutions, None, calibrated)
+
+    def _origins(self, solved: SolvedModel) -> Origins:
+        return Origins(Reader(self.source.folder), Reader(solved.solutions))
+
+    def _solve(self, plan: Plan, widths: Widths | None = None) -> SolvedModel:
+        store = self.stored.for_solve(widths, self.stacked)
+        solutions, calibration = store.solutions, store.calibration
+        if plan.parts[0].steps:
+            scratch = self.stored.staging / "steps"
+            SequentialSchedule(plan, self.source, solutions, calibration, scratch, self.executor).solve()
+        references = [self.stored.reference, self.stored.tuning]
+        solve_shards(plan, self.source, solutions, calibration, references, self.executor)
+        calibration.lane.folder.remove_all()
+        spans = (part.span for part in plan.parts if part.shard.has_results)
+        return SolvedModel(solutions, {span: solutions.get(span) for span in spans})
+
+    def _sensitivity_wave(self, plan: Plan, solved: SolvedModel) -> SensitivityWave:
+        return SensitivityWave(
             plan=plan,
             weights=self.source.folder,
-            solutions=self.stored.solutions,
-            solved=self._solved,
+            solutions=solved.solutions,
+            solved=solved.shards,
             scratch=self.stored.staging / "weighing",
-            crew=self.crew,
+            executor=self.executor,
         )
 
-    def _stitch(self, plan: Plan) -> Stitched:
+    def _stitch(self, plan: Plan, solved: SolvedModel) -> Stitched:
         """In place of any model before it, since the work store is sized for one."""
-        folder, peaks = self.stored.staging, self._findings().peaks
+        folder, origins = self.stored.staging, self._origins(solved)
         if self._staged:
             folder.remove(self._staged.files)
-        narrowed, kept = halving.halve(plan.quantized[0], peaks) if self.planner.halves else (set(), [])
-        files = stitch(plan, self._origins(), self._solved.values(), narrowed, self.naming, folder, self.crew)
-        self._staged_widths = None
+        narrowed: set[str] = set()
+        kept_in_fp32: list[str] = []
+        if self.planner.makes_fp16:
+            narrowed, kept_in_fp32 = to_fp16.convert_to_fp16(plan.quantized[0], solved.log.peaks)
+        files = stitch(plan, origins, solved.shards.values(), narrowed, self.naming, folder, self.executor)
         self._staged = Stitched(
             plan=plan,
             source=self.source,
@@ -197,6 +230,6 @@ class Builder:
             graphs=self.naming.graphs,
             qdq_level=self.job.accuracy_level or 1,
             is_bf16=self.planner.float_type == ir.DataType.BFLOAT16,
-            kept_in_fp32=kept,
+            kept_in_fp32=kept_in_fp32,
         )
         return self._staged

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from deploy.text import calibration_summary
-from pipeline.output.report import Report, Validation
+from pipeline.report import Report, Validation
 from pipeline.units import duration, size
 
 NAMES_SHOWN = 20

@@ -1,6 +1,6 @@
 """How a job ends badly, beside `InputError`."""
 
-from pipeline.output.report import Report
+from pipeline.report import Report
 
 
 class GateError(Exception):

@@ -1,196 +1,457 @@
-"""One job from start to end: check the inputs, find workers, build until it succeeds, and deliver."""
+"""The one settings model behind the flags, the YAML file and the Python call."""
 
-import random
-import time
-from contextlib import suppress
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, get_args
 
-from deploy.text import calibration_summary
-from pipeline import preflight, units
-from pipeline.building import Builder
-from pipeline.choices import tuning
-from pipeline.data.embedding import embedded
-from pipeline.display import copying_lines
-from pipeline.errors import GateError, JobError
-from pipeline.models.export import open_checkpoint
-from pipeline.models.finding import find_model
-from pipeline.models.source import open_source
-from pipeline.output import reporting
-from pipeline.output.delivery import Output
-from pipeline.output.report import Report
-from pipeline.planning import estimate, work_store
-from pipeline.planning.costs import PROCESS_BYTES
-from pipeline.planning.plan import Plan, Planner
-from pipeline.progress import Progress
-from pipeline.schedules.shard_task import ShardTask
-from pipeline.settings import Job
-from pipeline.storage.checkpoints import Checkpoints
-from pipeline.storage.store import WorkStore
-from pipeline.workers.scheduler import OutOfMemoryError
-from pipeline.workers.stage import Crew, OvertakenError, Timeline
-from pipeline.workers.venue import check_venue, open_venue
-from shards.errors import DamagedError, InputError, NotFiniteError, RefusedError
+from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
+from pydantic.dataclasses import dataclass
+from pydantic.fields import FieldInfo
+from pydantic_core import ArgsKwargs
 
-FRUITLESS_RESTARTS_ALLOWED = 5
-PRESENCE_FILE = "present"
+from algorithms.methods.registry import METHODS
+from pipeline.redaction import redacted
+from pipeline.streams import Stream
+from pipeline.targets import TARGETS
+from shards.errors import InputError
+from shards.weights.overrides import Override
 
-
-def run(job: Job, quiet: bool) -> Report:
-    started, progress = time.monotonic(), Progress(quiet)
-    check_venue(job)
-    places = preflight.open_places(job)
-    data = preflight.check_data(job, places)
-    found = find_model(job.model)
-    preflight.check_apart(found, places.output)
-    if found.graphs:
-        source = open_source(found.folder, found.graphs)
-    else:
-        preflight.check_before_converting(job, found.folder, places.output)
-        source = open_checkpoint(found.folder, places.store, progress)
-    inputs = preflight.read_inputs(job, found, source, data, places)
-    return _Run(job, inputs, places.store, places.output, progress, started).to_the_end()
+DEFAULT_TOKENS = 32_768
+DEFAULT_SEQ_LEN = 512
+GATE_TOKENS = 4096  # in each set of rows
+MAX_KL = 0.4
+MAX_LOSS, MAX_TRIALS = 0.01, 12
+DEFAULT_SAMPLES, GATE_SAMPLES = 128, 64  # for a model that is not a language model
+GATE_SETTINGS = ("validation", "max_kl", "min_snr", "min_agreement")
+# A switch's other spelling, as a flag and in a job file.
+OPPOSITES = {"symmetric": "asymmetric", "validate": "no_validate", "per_channel": "per_tensor"}
+ACTIVATION_METHODS = tuple(name for name, method in METHODS.items() if method.activations)
+# The methods that each setting is for.
+ACTIVATION_SETTINGS = {
+    "activations": ("smoothquant", "static"),
+    "weight_type": ACTIVATION_METHODS,
+    "per_channel": ACTIVATION_METHODS,
+    "ranges": ("static",),
+    "percentile": ("static",),
+    "strength": ("smoothquant",),
+    "operators": ("static", "dynamic"),
+}
 
 
-@dataclass
-class _Run:
-    job: Job
-    inputs: preflight.Inputs
-    store: WorkStore
-    output: Output
-    progress: Progress
-    started: float
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    def __post_init__(self) -> None:
-        inputs = self.inputs
-        self.source, self.planner, self.samples = inputs.source, inputs.planner, inputs.samples
-        if self.planner.decoder and self.planner.predicts and self.planner.decoder.named("embeddings"):
-            self.samples = embedded(self.samples, self.source)
-        self.naming, self._load = inputs.naming, inputs.load
-        self.stored = Checkpoints(self.store, self.job, self.source, self.samples, self.naming, self.planner.rare_forms)
-        self.tuner = tuning.Tuner(self.job, self.source.whole)
 
-    def to_the_end(self) -> Report:
-        if report := self.output.finished(self.stored.job_key):
-            self.progress.say("Nothing to do: OUTPUT already holds this job's model")
-            return self._done(report)
-        if failed := self.output.failure(self.stored.job_key):
-            report, where = failed
-            cause = report.validation and report.validation.failure
-            raise GateError(f"Validation failed before: {cause}. To try the same job again, delete {where}.", report)
-        self.output.check(self.naming.coming(self.output.folder), may_fail=self.job.may_fail)
-        self.solved_before = self.stored.solutions.spans()
-        with open_venue(self.job, self.progress) as venue:
-            limit, most = estimate.memory_limits(self.job, venue.nodes)
-            plan = self.planner.plan(self._load, limit, self.solved_before)
-            estimate.check_memory(plan, most)
-            self.naming.check_size(plan.output_bytes)
-            work_bytes = work_store.fullest(self.job, plan, venue.worker_count(plan))
-            estimate.check_disk(plan, work_bytes, self.store.home, self.output.folder, self.stored.stored_bytes())
-            self._announce(plan)
-            # A node sees the same store only if it finds a file that this run has just written.
-            self.stored.staging.write(PRESENCE_FILE, [b"."])
-            visible = [
-                (self.source.folder, self.stored.glimpses),
-                (self.stored.staging, {PRESENCE_FILE: self.stored.staging.glimpse(PRESENCE_FILE)}),
-            ]
-            try:
-                with venue.pool(plan, visible) as pool:
-                    report = self._persist(plan, Crew(pool, self.progress, most, Timeline(self.started)), limit)
-            except Exception:
-                # A run of the same job that ends first clears the store under this one.
-                if not (report := self.output.finished(self.stored.job_key)):
-                    raise
-            finally:
-                with suppress(JobError):
-                    self.stored.staging.remove_all()
-        if not self.job.work:  # then no other OUTPUT shares the store, and what stopped jobs left is of no more use
-            self.store.forget_rows()
-        return self._done(report)
+class DataReader(Protocol):
+    """As onnxruntime's CalibrationDataReader."""
 
-    def _done(self, report: Report) -> Report:
-        self.output.tidy()
-        self.stored.forget_rows()
-        return report
+    def get_next(self) -> Mapping[str, Any] | None: ...
 
-    def _persist(self, plan: Plan, crew: Crew, limit: int) -> Report:
-        """Attempt the job until it ends, looking at the store afresh after each setback that this can repair."""
-        fruitless = 0
-        while True:
-            solved = self.stored.solutions.spans()
-            if done := sum(part.span in solved for part in plan.parts):
-                wanted = sum(part.shard.has_results for part in plan.parts)
-                self.progress.say(f"Resuming: {done} of {wanted} shards are already solved")
-            try:
-                return self._attempt(plan, crew, limit)
-            except OutOfMemoryError as error:
-                task = error.task
-                if not (isinstance(task, ShardTask) and len(task.span) > 1 and (task.solutions or task.statistics)):
+
+def _as_data(value: Any) -> Any:
+    value = _path_as_text(value)
+    is_stream = isinstance(value, Iterable) and not isinstance(value, Mapping | bytes) and not hasattr(value, "dtype")
+    if not (value is None or is_stream or hasattr(value, "get_next")) or (isinstance(value, str | list) and not value):
+        raise ValueError("give a location, an iterable of feed dictionaries, or an object with get_next()")
+    return value if isinstance(value, str | list | Stream | None) else Stream(value)
+
+
+def _as_choice(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return int(value) if value.isdecimal() else value.lower()
+
+
+def _as_names(value: Any) -> Any:
+    entries = [value] if isinstance(value, str) else value
+    if not isinstance(entries, list | tuple) or not all(isinstance(entry, str) for entry in entries):
+        return value
+    return sorted({name.strip() for entry in entries for name in entry.split(",")})
+
+
+def _as_entries(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return [f"{pattern}:{settings}" for pattern, settings in value.items()]
+    return [value] if isinstance(value, str) else value
+
+
+if TYPE_CHECKING:
+    MethodName = str
+    Data = str | Iterable[Mapping[str, Any] | str] | DataReader
+else:
+    Data = Annotated[Any, BeforeValidator(_as_data)]
+    MethodName = Literal[tuple(METHODS)]
+Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Choice = BeforeValidator(_as_choice)
+
+
+class Invalidates(StrEnum):
+    """What a change to a setting makes stale."""
+
+    SOLVES = "the solved shards, and the output"
+    OUTPUT = "the output alone"
+    INPUTS = "whatever is made from the weights, rows or scores that it selects, which are keyed by their content"
+    NOTHING = "nothing"
+
+
+def _setting(invalidates: Invalidates, *default: Any, **options: Any) -> Any:
+    return Field(*default, json_schema_extra={"invalidates": invalidates}, **options)
+
+
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", hide_input_in_errors=True))
+class Job:
+    """What to quantize, and how. Each field but `metric` is also a flag and a key of the job file."""
+
+    model: Location = _setting(
+        Invalidates.INPUTS, description="An .onnx file, a folder that holds one, or a safetensors checkpoint."
+    )
+    output: Location = _setting(Invalidates.NOTHING, description="The folder to write.")
+    calibration: Data | None = _setting(
+        Invalidates.INPUTS,
+        None,
+        description="Parquet, Arrow, JSON, CSV or plain text: a file, folder or glob.  [default: built-in text]",
+    )
+    column: str | None = _setting(
+        Invalidates.INPUTS, None, description="The data's column.  [default: input_ids, text or messages]"
+    )
+    method: Annotated[MethodName, Choice] = _setting(
+        Invalidates.SOLVES,
+        "gptq",
+        description="The last three quantize activations too. rtn, kquant, hqq and dynamic do not calibrate.",
+    )
+    bits: Annotated[Literal[2, 4, 8], Choice] = _setting(
+        Invalidates.SOLVES, 4, description="Bits for each weight; 8 where activations are quantized too."
+    )
+    block_size: Annotated[Literal[16, 32, 64, 128, 256], Choice] = _setting(
+        Invalidates.SOLVES, 32, description="Weights for each scale."
+    )
+    symmetric: bool = _setting(Invalidates.SOLVES, False, description="A symmetric grid stores no zero points.")
+    head_bits: Annotated[Literal[4, 8, "float"], Choice] = _setting(
+        Invalidates.SOLVES, 8, description="Bits for the head and token table."
+    )
+    target: Annotated[Literal["cpu", "cuda", "webgpu", "dml", "tensorrt"], Choice] = _setting(
+        Invalidates.SOLVES,
+        "cpu",
+        description="Where the model will run. It sets other defaults, and refuses what is not legal there.",
+    )
+    format: Annotated[Literal["nbits", "qdq", "qoperator"], Choice] = _setting(
+        Invalidates.SOLVES,
+        "nbits",
+        description="nbits is MatMulNBits; qdq is standard DequantizeLinear; qoperator is integer operators.",
+    )
+    dtype: Annotated[Literal["source", "fp16"], Choice] = _setting(
+        Invalidates.SOLVES, "source", description="The output's float type."
+    )
+    layout: Annotated[Literal["plain", "transformers.js"], Choice] = _setting(
+        Invalidates.OUTPUT, "plain", description="How files are named."
+    )
+    max_file_size: ByteSize = _setting(
+        Invalidates.OUTPUT, ByteSize(2 * 10**9), ge=4096, description="For a data file, unless one tensor is larger."
+    )
+    accuracy_level: Annotated[Literal[0, 1, 2, 3, 4], Choice] = _setting(
+        Invalidates.OUTPUT, 4, description="MatMulNBits' attribute: 4 multiplies in int8, 0 keeps activations float."
+    )
+    schedule: Annotated[Literal["parallel", "sequential"], Choice] = _setting(
+        Invalidates.SOLVES,
+        "parallel",
+        description="sequential corrects each layer for the errors before it: better, and slower.",
+    )
+    samples: int | None = _setting(
+        Invalidates.INPUTS,
+        None,
+        ge=1,
+        le=1_000_000,
+        description=f"Rows to calibrate on.  [default: {DEFAULT_TOKENS:,} tokens, or {DEFAULT_SAMPLES} samples]",
+    )
+    seq_len: int | None = _setting(
+        Invalidates.INPUTS,
+        None,
+        ge=2,
+        le=131_072,
+        description=f"Longer rows are cut into several.  [default: {DEFAULT_SEQ_LEN}]",
+    )
+    shuffle: int | None = _setting(
+        Invalidates.INPUTS, None, ge=0, description="Draw rows at random with this seed, not from the start."
+    )
+    validate: bool = _setting(
+        Invalidates.OUTPUT, True, description="Compare the result with the original before delivering it."
+    )
+    validation: Data | None = _setting(
+        Invalidates.INPUTS,
+        None,
+        description="To validate on, beside the built-in text.  [default: the rows after the calibration rows]",
+    )
+    max_kl: float = _setting(
+        Invalidates.OUTPUT, MAX_KL, ge=0, allow_inf_nan=False, description="The mean KL above which validation fails."
+    )
+    workers: int | None = _setting(Invalidates.NOTHING, None, ge=1, description="At most this many workers.")
+    threads: int | None = _setting(
+        Invalidates.NOTHING, None, ge=1, description="Threads for each worker.  [default: from its node's cores]"
+    )
+    worker_memory: ByteSize | None = _setting(
+        Invalidates.NOTHING,
+        None,
+        gt=0,
+        description="Cut shards to fit this size, such as 8GiB.  [default: what the nodes have]",
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda"], Choice] = _setting(
+        Invalidates.NOTHING,
+        "auto",
+        description="What calibrates and solves. auto uses the GPUs that the cluster or CuPy reports.",
+    )
+    executor: Annotated[Literal["auto", "ray", "process"], Choice] = _setting(
+        Invalidates.NOTHING,
+        "auto",
+        description="With no cluster, auto runs a short job in this process and a long one on an embedded Ray.",
+    )
+    work: Location | None = _setting(
+        Invalidates.NOTHING, None, description="The checkpoint store.  [default: OUTPUT.work]"
+    )
+    publish: str | None = _setting(
+        Invalidates.NOTHING, None, description="A Hub repository to publish to, once validation passes."
+    )
+    zero_points: Annotated[Literal["integer", "float"], Choice] = _setting(
+        Invalidates.SOLVES, "integer", description="float ones fit a little better, and run many times slower."
+    )
+    override: Annotated[tuple[str, ...], BeforeValidator(_as_entries)] = _setting(
+        Invalidates.SOLVES,
+        (),
+        max_length=1000,
+        description="Such as '*down_proj*:bits=8,block-size=64' or '*lm_head*:float'. May be repeated.",
+    )
+    budget_bits: float | None = _setting(
+        Invalidates.OUTPUT, None, ge=2, le=8, description="Mix widths, to this mean number of bits for each weight."
+    )
+    target_kl: float | None = _setting(
+        Invalidates.OUTPUT,
+        None,
+        gt=0,
+        allow_inf_nan=False,
+        description="Mix widths, to the smallest model with at most this KL.",
+    )
+    min_snr: float = _setting(
+        Invalidates.OUTPUT,
+        6.0,
+        allow_inf_nan=False,
+        description="For a model that is not an LLM: the least output SNR.",
+    )
+    min_agreement: float = _setting(
+        Invalidates.OUTPUT, 0.5, ge=0, le=1, description="The least top-1 agreement of such a model's logits."
+    )
+    labels: str | None = _setting(
+        Invalidates.INPUTS, None, min_length=1, description="A column of class numbers, to tune accuracy to."
+    )
+    dim: Annotated[tuple[str, ...], BeforeValidator(_as_entries)] = _setting(
+        Invalidates.OUTPUT,
+        (),
+        description="Fix a dynamic dimension, as batch_size=1, or an input, as x=1x3x224x224. May be repeated.",
+    )
+    opset: int | None = _setting(
+        Invalidates.OUTPUT, None, ge=7, le=28, description="The output's opset.  [default: the least change]"
+    )
+    activations: Annotated[Literal["uint8", "int8", "uint16", "int16", "fp8"], Choice] = _setting(
+        Invalidates.SOLVES, "uint8", description="The type of quantized activations. fp8 is E4M3, for weights too."
+    )
+    weight_type: Annotated[Literal["safe", "int8", "uint8"], Choice] = _setting(
+        Invalidates.SOLVES,
+        "safe",
+        description="Beside quantized activations. safe is int8 that cannot saturate on x86 without VNNI.",
+    )
+    per_channel: bool = _setting(
+        Invalidates.SOLVES, True, description="Whether such weights have a scale for each output channel."
+    )
+    ranges: Annotated[Literal["mse", "minmax", "percentile", "entropy"], Choice] = _setting(
+        Invalidates.SOLVES, "mse", description="How static chooses each activation's range from its histogram."
+    )
+    percentile: float = _setting(
+        Invalidates.SOLVES, 99.999, gt=50, le=100, description="The share of values that such a range holds."
+    )
+    strength: float | None = _setting(
+        Invalidates.SOLVES,
+        None,
+        ge=0,
+        le=1,
+        description="How far smoothquant moves outliers into weights.  [default: chosen by site]",
+    )
+    operators: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = _setting(
+        Invalidates.SOLVES,
+        (),
+        max_length=100,
+        description="Quantize just these, as Conv,Add, or all.  [default: each where it pays]",
+    )
+    metric: Callable[[str], Any] | None = _setting(
+        Invalidates.INPUTS, None, description="Scores the model at a path; higher is better."
+    )
+    max_loss: float = _setting(
+        Invalidates.OUTPUT,
+        MAX_LOSS,
+        ge=0,
+        le=1,
+        description="The share of the float model's accuracy that may be lost.",
+    )
+    max_trials: int = _setting(
+        Invalidates.OUTPUT, MAX_TRIALS, ge=1, le=1000, description="The most models that tuning to --labels may try."
+    )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explained(cls, given: Any, validate: Any) -> Any:
+        """Fill in the target's and the method's defaults, and turn any refusal into a message for users."""
+        try:
+            job = validate(_with_defaults(given) if isinstance(given, ArgsKwargs) else given)
+        except ValidationError as error:
+            raise InputError(" ".join(_explain(problem) for problem in error.errors())) from None
+        job._check_choices()
+        job._check_combinations()
+        return job
+
+    def _check_choices(self) -> None:
+        for name, choices in TARGETS[self.target].choices_for(self.method).items():
+            if getattr(self, name) not in choices:
+                legal = flag(name) if name in OPPOSITES else f"{flag(name)} {' or '.join(map(str, choices))}"
+                by_method = self.target == "cpu" or (self.method in ACTIVATION_METHODS and name == "bits")
+                cause = f"--method {self.method} cannot have" if by_method else f"--target {self.target} cannot run"
+                raise InputError(f"{cause} {name} {getattr(self, name)}. Use {legal}.")
+        for entry in self.overrides:
+            for name in ("bits", "block_size"):
+                if getattr(entry, name) not in (None, *self.legal(name)):
                     raise InputError(
-                        f"The work on {task.label} {error}, and cannot be cut smaller. It needs about "
-                        f"{units.size(task.cost.memory)}. Use larger machines, fewer --workers or a shorter --seq-len."
-                    ) from None
-                self.progress.say(f"The work on {task.label} {error}; cutting shards of its size in two")
-                limit = min(limit, PROCESS_BYTES + int(0.9 * (task.cost.memory - PROCESS_BYTES)))
-            except NotFiniteError as error:
-                if weight := self.source.first_not_finite():
-                    cause = f"The weight {weight!r} holds NaN or infinite values, and so calibration {error}"
-                    raise InputError(f"{cause}. Export the model again.") from None
-                raise InputError(f"Calibration {error}. Remove that sample, or check the model.") from None
-            except RefusedError:
-                # Some exports declare a batch dimension, and only work when it is 1.
-                if not self.stored.stop_stacking():
-                    raise
-            except (OvertakenError, DamagedError, FileNotFoundError) as error:
-                if report := self.output.finished(self.stored.job_key):
-                    return report
-                self.stored.check_source()
-                fruitless = 0 if self.stored.solutions.spans() - solved else fruitless + 1
-                if fruitless > FRUITLESS_RESTARTS_ALLOWED:
-                    raise JobError(
-                        f"Files keep vanishing from the work store or OUTPUT ({error}). Run again."
-                    ) from None
-                if isinstance(error, DamagedError):
-                    self.stored.solutions.forget(error.args[0])
-                self.progress.say(f"A checkpoint is gone or damaged ({error}); going on from what is stored")
-                time.sleep(random.uniform(0, fruitless))
-            self.stored.turn_to(None)
-            plan = Planner(self.job, self.source).plan(self._load, limit, self.stored.solutions.spans())
+                        f"--override {entry.pattern!r} cannot have {flag(name)[2:]}={getattr(entry, name)}. "
+                        f"With --target {self.target}, use {' or '.join(map(str, self.legal(name)))}."
+                    )
 
-    def _attempt(self, plan: Plan, crew: Crew, limit: int) -> Report:
-        builder = Builder(
-            job=self.job,
-            source=self.source,
-            planner=self.planner,
-            samples=self.samples,
-            naming=self.naming,
-            stored=self.stored,
-            tuner=self.tuner,
-            load=self._load,
-            shard_memory=limit,
-            crew=crew,
-        )
-        report = builder.build(plan, self.solved_before, self.started)
-        self.stored.check_source()
-        if report.validation and (failure := report.validation.failure):
-            where = self.output.record_failure(report)
-            self.stored.forget_rows()
-            raise GateError(f"Validation failed: {failure}. No model was written; see {where}.", report)
-        staging = self.stored.staging
-        for name, content in self.naming.companions(report.files).items():
-            report.files.update([staging.write(name, [content])])
-        for name, attachment in self.naming.attachments.items():
-            report.files.update([staging.write(name, attachment.folder.chunks(attachment.name))])
-        self.output.deliver(staging, report)
-        return report
+    def _check_combinations(self) -> None:
+        mixing = "--target-kl" if self.target_kl else "--budget-bits"
+        conflicts: dict[str, object] = {
+            "--labels and a metric each score the trials. Use one.": self.labels and self.metric,
+            "--max-loss and --max-trials need --labels, or a metric from Python.": (
+                not self.tuned and (self.max_loss, self.max_trials) != (MAX_LOSS, MAX_TRIALS)
+            ),
+            "Tuning to labels or a metric needs data. Pass --calibration DATA.": self.tuned and not self.calibration,
+            f"{mixing} tunes by itself. Leave out the labels or the metric.": self.tuned and self.mixed,
+            "--budget-bits and --target-kl each choose the widths. Use one.": self.budget_bits and self.target_kl,
+            f"{mixing} needs two widths, and --target {self.target} has one.": self.mixed and len(self.widths) < 2,
+            f"{mixing} chooses the bits. Leave out --bits, or set some with --override.": (
+                self.mixed and self.bits != 4 and not METHODS[self.method].activations
+            ),
+            "--column names a column of the data. Pass --calibration DATA or --validation DATA.": (
+                self.column and not (self.calibration or self.validation)
+            ),
+            "--validation is for the gate, which --no-validate turns off. Use one.": self.validation
+            and not self.validate,
+            "A stricter limit is for the gate, which --no-validate turns off. Use one.": (
+                self.stricter_limits and not self.validate
+            ),
+            "--schedule sequential needs --method gptq.": self.schedule == "sequential" and self.method != "gptq",
+            "--zero-points float needs an asymmetric grid of one width, 2 or 4 bits, and --format nbits.": (
+                self.zero_points == "float"
+                and (self.symmetric or self.bits == 8 or self.format != "nbits" or self.mixed)
+            ),
+        }
+        defaults = {name: field.default for name, field in FIELDS.items()}
+        defaults |= _defaults({"target": self.target, "method": self.method})
+        changed = [name for name in ACTIVATION_SETTINGS if getattr(self, name) != defaults[name]]
+        conflicts |= _activation_conflicts(self, {name: flag(OPPOSITES.get(name, name)) for name in changed})
+        if conflict := next((message for message, holds in conflicts.items() if holds), None):
+            raise InputError(conflict)
 
-    def _announce(self, plan: Plan) -> None:
-        sizes = f"{units.size(self.source.size)} to {units.size(plan.output_bytes)}"
-        self.progress.say(f"Plan: {len(plan.parts)} shards, {sizes}, about {units.size(plan.worker_bytes)} a worker")
-        if used := reporting.tokens_of(self.samples.calibration, self.samples.sources):
-            is_short = used.rows < (self.job.samples or 0)
-            shortfall = f" (there is no more; --samples is {self.job.samples})" if is_short else ""
-            self.progress.say(f"Calibration: {calibration_summary(used.model_dump())}{shortfall}")
-        elif self.job.calibration and not self.job.validate:
-            self.progress.say(f"Calibration: none, since --method {self.job.method} needs no data")
-        for line in copying_lines([*self.source.companions, *self.naming.attachments], self.source.left_behind):
-            self.progress.say(line)
+    @property
+    def stricter_limits(self) -> list[str]:
+        """The gate's limits that are tighter than by default. A looser one is kept even where it is not checked."""
+        higher = [name for name in ("min_snr", "min_agreement") if getattr(self, name) > FIELDS[name].default]
+        return ["max_kl", *higher] if self.max_kl < MAX_KL else higher
+
+    def legal(self, name: str) -> tuple[Any, ...]:
+        """The values that a setting may have on this job's target."""
+        return TARGETS[self.target].choices.get(name) or get_args(FIELDS[name].annotation)
+
+    @property
+    def calibrated(self) -> bool:
+        return METHODS[self.method].calibrated
+
+    @property
+    def overrides(self) -> tuple[Override, ...]:
+        return tuple(map(Override.parse, self.override))
+
+    @property
+    def tuned(self) -> bool:
+        return bool(self.labels or self.metric)
+
+    @property
+    def may_fail(self) -> bool:
+        """Whether it can end with exit status 3."""
+        return self.validate or self.tuned or self.target_kl is not None
+
+    @property
+    def mixed(self) -> bool:
+        return bool(self.budget_bits or self.target_kl)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Those that mixed precision solves. In qdq, 2 bits would need an opset that few runtimes have."""
+        legal = sorted(self.legal("bits")) if self.mixed else []
+        return tuple(bits for bits in legal if bits > 2 or self.format != "qdq")
+
+
+FIELDS: Mapping[str, FieldInfo] = Job.__pydantic_fields__  # type: ignore[attr-defined]
+
+
+def invalidating(*kinds: Invalidates) -> list[str]:
+    """The names of the settings of these kinds."""
+    return [
+        name for name, field in FIELDS.items() if field.json_schema_extra in [{"invalidates": kind} for kind in kinds]
+    ]
+
+
+def _activation_conflicts(job: Job, changed: dict[str, str]) -> dict[str, object]:
+    """Each message, with whether it holds. `changed` has the flag of each setting that is not at its default."""
+    found: dict[str, object] = {
+        f"{flag} needs --method {' or '.join(ACTIVATION_SETTINGS[name])}.": job.method not in ACTIVATION_SETTINGS[name]
+        for name, flag in changed.items()
+    }
+    if job.method not in ACTIVATION_METHODS:
+        return found
+    is_bytes, method = job.activations in ("uint8", "int8"), f"--method {job.method}"
+    return found | {
+        "--method dynamic needs --target cpu.": job.method == "dynamic" and job.target != "cpu",
+        "--method dynamic has no symmetric form. Leave out --symmetric.": job.method == "dynamic" and job.symmetric,
+        f"--activations {job.activations} needs --format qdq.": not is_bytes and job.format != "qdq",
+        "--ranges entropy needs --activations uint8 or int8.": job.ranges == "entropy" and not is_bytes,
+        "--percentile needs --ranges percentile.": "percentile" in changed and job.ranges != "percentile",
+        "--weight-type uint8 needs --activations uint8 or uint16.": (
+            job.weight_type == "uint8" and not job.activations.startswith("uint")
+        ),
+        f"{method} has one width. Leave out --budget-bits and --target-kl.": job.mixed,
+        f"{method} keeps the model's float type. Leave out --dtype.": job.dtype != "source",
+    }
+
+
+def _with_defaults(given: ArgsKwargs) -> ArgsKwargs:
+    keywords = given.kwargs or {}
+    named = dict(zip(FIELDS, given.args, strict=False)) | keywords
+    missing = {name: value for name, value in _defaults(named).items() if name not in named}
+    return ArgsKwargs(given.args, keywords | missing)
+
+
+def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    target = TARGETS.get(str(given.get("target", "cpu")).lower())
+    choices = target.choices_for(str(given.get("method")).lower()) if target else {}
+    only_in_qdq = str(given.get("activations")).lower() in ("uint16", "int16", "fp8")
+    return {name: values[0] for name, values in choices.items()} | ({"format": "qdq"} if only_in_qdq else {})
+
+
+def flag(name: str) -> str:
+    return name.upper() if name in ("model", "output") else "--" + name.replace("_", "-")
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    name = str(problem["loc"][0])
+    if problem["type"].startswith("missing") or (isinstance(problem["input"], str) and not problem["input"]):
+        return f"{flag(name)} is missing; give it as an argument or in --config."
+    if problem["type"] == "unexpected_keyword_argument":
+        nearest = get_close_matches(name, list(FIELDS), n=1)
+        return f"There is no setting {name!r}; " + (f"did you mean {nearest[0]!r}?" if nearest else "see --help.")
+    shown = redacted(str(problem["input"]))[:60]
+    return f"{flag(name)} cannot be {shown!r}: {problem['msg'][0].lower()}{problem['msg'][1:]}."

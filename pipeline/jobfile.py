@@ -4,8 +4,9 @@ from typing import Any
 
 import yaml
 
-from pipeline.settings import OPPOSITES
-from pipeline.storage.folders import Folder, locate
+from pipeline.job import OPPOSITES
+from pipeline.storage.folders import Folder
+from pipeline.storage.locations import locate
 from shards.errors import InputError
 
 SIZE_LIMIT = 2**16

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from pipeline.settings import FIELDS, GATE_SETTINGS, OPPOSITES, Job, flag
+from pipeline.job import FIELDS, GATE_SETTINGS, OPPOSITES, Job, flag
 
 METAVARS = {
     "column": "NAME",

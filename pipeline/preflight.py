@@ -7,21 +7,22 @@ import numpy as np
 
 from pipeline.data.embedding import with_embedding_graph
 from pipeline.data.samples import Samples, choose_samples, count_tokens, row_length
+from pipeline.job import Job
 from pipeline.models.adapting import adapted
 from pipeline.models.companions import with_attachments
 from pipeline.models.finding import Found
 from pipeline.models.origin import with_origin
 from pipeline.models.source import GRAPH_FILE, Source, read_companions
 from pipeline.output.delivery import REPORTS, Output
-from pipeline.output.naming import Naming
+from pipeline.placement import check_lasting
 from pipeline.planning.costs import Workload
+from pipeline.planning.naming import Naming
 from pipeline.planning.plan import Planner, check_limits
-from pipeline.settings import Job
-from pipeline.storage.folders import Folder, open_folder
+from pipeline.storage.folders import Folder
+from pipeline.storage.locations import open_folder
 from pipeline.storage.store import WorkStore
-from pipeline.workers.venue import check_lasting
-from shards.decoder import Decoder, Input
 from shards.errors import InputError
+from shards.inputs.token_feeds import Decoder, Input
 
 
 @dataclass(frozen=True)

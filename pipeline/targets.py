@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from algorithms.methods import METHODS
+from algorithms.methods.registry import METHODS
 
 PORTABLE_BLOCKS = (32, 16, 64, 128)
 ACTIVATION_FORMATS = {"smoothquant": ("qoperator", "qdq"), "static": ("qdq", "qoperator"), "dynamic": ("qoperator",)}

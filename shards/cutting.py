@@ -8,17 +8,17 @@ from itertools import pairwise
 import numpy as np
 import onnx_ir as ir
 
-from algorithms.methods import METHODS
-from shards import folding
-from shards.coverage import has_role
-from shards.extraction import Extractor
-from shards.graph import inputs_of, is_standard, name_of, stored
-from shards.interface import main_output
+from algorithms.methods.registry import METHODS
+from shards.activations.config import Scheme
+from shards.activations.operator_table import has_role
+from shards.graph import scale_folding
+from shards.graph.activation_widths import activation_widths
+from shards.graph.onnx_graph import inputs_of, is_standard, name_of, stored
+from shards.graph.subgraph import Extractor
+from shards.graph.weight_uses import Use, by_activation, stream_of
+from shards.inputs.detect import main_output
 from shards.inventory import Inventory
-from shards.scheme import Scheme
 from shards.spec import Shard, Site, Step
-from shards.uses import Use, by_activation, stream_of
-from shards.widths import activation_widths
 
 SEQUENCE_MAKERS = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitToSequence")
 UNCUTTABLE = 10**6
@@ -53,14 +53,14 @@ class Cutter:
         inventory: Inventory,
         method: str,
         foldable: bool,
-        surveyed: bool,
+        peak_tracked: bool,
         scheme: Scheme | None = None,
         ranged: Mapping[str, ir.Node] = {},
         selections: tuple[str, ...] = (),
     ) -> None:
         """`ranged` are the values whose histograms are wanted, each with a node of the shard that is to take it."""
         self._scheme, self._ranged = scheme, ranged
-        self._foldable, self._surveyed = foldable, surveyed
+        self._foldable, self._peak_tracked = foldable, peak_tracked
         self._inventory = inventory
         self._method = method
         self._calibrated = inventory.weights.keys() - inventory.data_free if METHODS[method].calibrated else set()
@@ -103,9 +103,9 @@ class Cutter:
         plain = [inventory.weights[name] for name in names if self._owner[name] in span]
         takes, gives = self._crossing(span.start), self._crossing(span.stop)
         wanted = gives + tuple(site.activation for site in sites)
-        nodes = self._extractor.nodes(takes, wanted) if self._surveyed else []
+        nodes = self._extractor.nodes(takes, wanted) if self._peak_tracked else []
         tensors = (node for node in nodes if node.op_type not in SEQUENCE_MAKERS and not _rearranges_constant(node))
-        surveyed = tuple(value.name for node in tensors for value in node.outputs if value.name)
+        peak_tracked = tuple(value.name for node in tensors for value in node.outputs if value.name)
         starts = [*(segment.start for segment in self._segments), len(self._position)]
         inside = range(starts[span.start], starts[span.stop])
         ranged = tuple(name for name, node in self._ranged.items() if self._position[node] in inside)
@@ -113,7 +113,7 @@ class Cutter:
         inputs = Counter(name for name, _ in {(w.ends[0], bool(w.kernel)) for w in plain})
         read = {name_of(use.activation) for use in uses if use.activation is not None} & self._ranged.keys()
         averaged = {w.ends[0]: w for w in plain if w.linear and w.ends[0] in read and inputs[w.ends[0]] == 1}
-        program = self._extractor.extract(takes, wanted + surveyed + ranged + tuple(averaged))
+        program = self._extractor.extract(takes, wanted + peak_tracked + ranged + tuple(averaged))
         products = tuple(use.shape for use in every_use if use.activation is not None)
         return Shard(
             takes,
@@ -123,7 +123,7 @@ class Cutter:
             tuple(plain),
             products,
             self._method,
-            surveyed,
+            peak_tracked,
             self._scheme,
             ranged,
             tuple(averaged.values()),
@@ -144,7 +144,7 @@ class Cutter:
                 if stream in self._lifetimes and self._lifetimes[stream][0] < use.position and stream is not None
             }
             watched = (*activations, *streams.values())
-            program = self._extractor.extract(shard.takes, shard.gives + watched + shard.surveyed)
+            program = self._extractor.extract(shard.takes, shard.gives + watched + shard.peak_tracked)
             shard = replace(shard, sites=sites, program=program)
             yield Step(index, shard, self._extractor.extract(shard.takes, watched), streams)
 
@@ -158,8 +158,8 @@ class Cutter:
             channels = weights[0].k
             vectors, producer = {}, None
             is_head, is_table = self._inventory.head in group, any(use.matrix in tables for use in group)
-            if self._foldable and not is_table and folding.only_feeds(activation, [use.node for use in group]):
-                vectors = folding.vector_inputs(activation, channels)
+            if self._foldable and not is_table and scale_folding.only_feeds(activation, [use.node for use in group]):
+                vectors = scale_folding.vector_inputs(activation, channels)
                 weight_behind = {
                     use.node.outputs[0]: name_of(use.matrix)
                     for use in uses
@@ -168,7 +168,7 @@ class Cutter:
                     and use.shape[1] == channels
                     and use.matrix not in tables
                 }
-                producer = None if vectors else folding.producing_weight(activation, weight_behind)
+                producer = None if vectors else scale_folding.producing_weight(activation, weight_behind)
             folded = tuple(map(stored, vectors.values()))
             sites.append(Site(name_of(activation), weights, folded, producer, is_head, is_table))
         return sites

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
-from algorithms.grid import Grid
-from shards import layout
-from shards.coverage import names_of
+from algorithms.grids.grid import Grid
+from shards.activations.config import Scheme
+from shards.activations.operator_table import names_of
 from shards.errors import InputError
-from shards.graph import OTHER_NAMES, ancestry, name_of, node_names, stored
-from shards.interface import carried_inputs, embeddings_input, main_output
-from shards.overrides import Override
-from shards.scheme import Scheme
+from shards.graph.onnx_graph import OTHER_NAMES, ancestry, name_of, node_names, stored
+from shards.graph.weight_uses import EXPERT_MATRICES, Readings, Use, read_constants
+from shards.inputs.detect import carried_inputs, embeddings_input, main_output
 from shards.spec import Form, Weight
-from shards.uses import EXPERT_MATRICES, Readings, Use, read_constants
+from shards.weights import layout
+from shards.weights.overrides import Override
 
 QUANTIZED_OPERATORS = {
     "ConvInteger", "DequantizeLinear", "DynamicQuantizeMatMul", "GatherBlockQuantized", "MatMulBnb4", "MatMulFpQ4",

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from algorithms.grid import Quantized
-from algorithms.packing import pack_columns, unpack_rows
-from shards.layout import by_column
+from algorithms.grids.grid import Quantized
+from algorithms.grids.packing import pack_columns, unpack_rows
 from shards.spec import Weight
+from shards.weights.layout import by_column
 
 
 class ColumnPacker:

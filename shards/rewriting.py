@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from shards import folding, operators
-from shards.editing import Editor
-from shards.layout import layout
+from shards.graph import scale_folding
+from shards.graph.editor import Editor
+from shards.graph.weight_uses import Use, by_activation
 from shards.spec import Shard, Site, Weight
-from shards.uses import Use, by_activation
+from shards.weights import quantized_nodes
+from shards.weights.layout import layout
 
 SIGNATURE = "shardquant, shard by shard"
 
@@ -33,16 +34,16 @@ def rewrite(
     for weight in weights:
         for use in uses[weight.name]:
             if use.activation is None:
-                rows = operators.look_up(editor, weight, use.node, parts[weight.name])
+                rows = quantized_nodes.look_up(editor, weight, use.node, parts[weight.name])
                 if use.dtype.numpy() != weight.float_type:  # a tied table that only the head casts
                     rows = editor.insert(use.node, "Cast", [rows], f"{weight.name}.cast", {"to": int(use.dtype)})
                 editor.replace(use.node, rows)
             elif not weight.experts:
                 editor.replace(
-                    use.node, operators.multiply(editor, weight, use.node, parts[weight.name], accuracy_level)
+                    use.node, quantized_nodes.multiply(editor, weight, use.node, parts[weight.name], accuracy_level)
                 )
             elif use.node.graph is not None:  # its first weight replaces the node
-                editor.replace(use.node, operators.mix_experts(editor, weight, use.node, parts))
+                editor.replace(use.node, quantized_nodes.mix_experts(editor, weight, use.node, parts))
     if then:
         then(editor)
     model.metadata_props["quantized_by"] = SIGNATURE
@@ -63,7 +64,7 @@ def _equalize(editor: Editor, site: Site, uses: list[Use]) -> None:
         assert activation is not None
         producer = activation.producer()
         assert producer is not None
-        positions = folding.vector_inputs(activation, site.k)
+        positions = scale_folding.vector_inputs(activation, site.k)
         for index, (position, vector) in enumerate(zip(positions, site.vectors, strict=True)):
             # A new initializer, since other nodes may share the old one.
             new = editor.solved(

@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from algorithms.device import Device
-from shards.decoder import Decoder
-from shards.sessions import explained, open_session
+from algorithms.compute.device import Device
+from shards.inference.sessions import explained, open_session
+from shards.inputs.token_feeds import Decoder
+from shards.passes.to_fp32 import ALL_16_BIT, BF16, widen, widened
 from shards.spec import Program, Weight
 from shards.tensors import INLINE_LIMIT, Reader
-from shards.widening import ALL_16_BIT, BF16, widen, widened
 
 Values = dict[str, np.ndarray]
 

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from algorithms import methods, rtn
-from algorithms.device import Device
-from algorithms.gram import Gram
-from algorithms.grid import Grid, Quantized
-from algorithms.outliers import shrink_factors
-from algorithms.sampling import probes, relative_error, sampled_columns
-from algorithms.smoothquant import Channels
-from algorithms.tiles import for_each, tiles
+from algorithms.compute.device import Device
+from algorithms.compute.tiles import for_each, tiles
+from algorithms.grids.grid import Grid, Quantized
+from algorithms.methods import registry, rtn
+from algorithms.methods.smoothquant import Channels
+from algorithms.metrics.sampling import probes, relative_error, sampled_columns
+from algorithms.statistics.hessian import Hessian
+from algorithms.statistics.outliers import shrink_factors
 from shards.errors import InputError
 from shards.packing import packer_for
-from shards.spec import Findings, Shard, Site, Weight, result_key
+from shards.spec import Shard, Site, SolveLog, Weight, result_key
 from shards.tensors import Reader
 
 Results = Iterator[tuple[str, np.ndarray]]
@@ -37,19 +37,19 @@ class Solved:
 
 class SiteSolver:
     def __init__(
-        self, site: Site, gram: Gram, matrices: Matrices, method: str, device: Device, **options: bool
+        self, site: Site, hessian: Hessian, matrices: Matrices, method: str, device: Device, **options: bool
     ) -> None:
-        algorithm, grid = methods.load(method), site.weights[0].typical.grid
+        algorithm, grid = registry.load(method), site.weights[0].typical.grid
         self.gains = np.ones(site.k, np.float32)
         if site.is_table:
-            gram.add_to_diagonal(float(LOOKUP_SHARE * gram.energy.mean()))
+            hessian.add_to_diagonal(float(LOOKUP_SHARE * hessian.energy.mean()))
         else:
-            self.gains = as_stored(algorithm.gains(gram, list(matrices.values()), grid), site)
+            self.gains = as_stored(algorithm.gains(hessian, list(matrices.values()), grid), site)
         sizes = {weight.grid.block_size for weight in site.weights}
-        self._solvers = {size: algorithm.Solver(gram, self.gains, size, device, **options) for size in sizes}
+        self._solvers = {size: algorithm.Solver(hessian, self.gains, size, device, **options) for size in sizes}
 
-    def quantize(self, weight: Weight, W: np.ndarray, *pull: np.ndarray) -> Quantized:
-        return self._solvers[weight.grid.block_size].quantize(W, weight.grid, *pull)
+    def quantize(self, weight: Weight, W: np.ndarray, *cross_term: np.ndarray) -> Quantized:
+        return self._solvers[weight.grid.block_size].quantize(W, weight.grid, *cross_term)
 
 
 def as_stored(gains: np.ndarray, site: Site) -> np.ndarray:
@@ -58,40 +58,40 @@ def as_stored(gains: np.ndarray, site: Site) -> np.ndarray:
 
 
 def solve(
-    shard: Shard, grams: dict[str, Gram], tuning: Matrices, reader: Reader, device: Device, findings: Findings
+    shard: Shard, hessians: dict[str, Hessian], tuning: Matrices, reader: Reader, device: Device, solve_log: SolveLog
 ) -> Results:
-    """Yield each solved tensor with its key. `grams` is emptied as it is used, to free the memory.
+    """Yield each solved tensor with its key. `hessians` is emptied as it is used, to free the memory.
 
-    `grams` and `tuning` are by activation. A site with no Gram matrix is rounded.
+    `hessians` and `tuning` are by activation. A site with no Hessian is rounded.
     """
     column_gains: dict[str | None, np.ndarray] = {}
     # Last site first, so that a producer's scales are chosen with its consumer's gains already folded in.
     for site in reversed(shard.sites):
         matrices, solver = read_matrices(site, reader), None
-        if site.activation in grams:
-            solver = SiteSolver(site, grams.pop(site.activation), matrices, shard.method, device)
+        if site.activation in hessians:
+            solver = SiteSolver(site, hessians.pop(site.activation), matrices, shard.method, device)
         matrices = {name: W / column_gains[name] if name in column_gains else W for name, W in matrices.items()}
         if solver:
             weights = {each.label: solver.quantize(each, matrices[each.name]) for each in site.variants}
             solved, solver = Solved(solver.gains, weights), None
-            solved = guarded(site, solved, matrices, tuning[site.activation], {}, findings)
+            solved = guarded(site, solved, matrices, tuning[site.activation], {}, solve_log)
         else:
             solved = rounded(site, matrices)
         column_gains[site.producer] = solved.gains
-        yield from site_tensors(site, solved, matrices, reader, findings)
+        yield from site_tensors(site, solved, matrices, reader, solve_log)
         del solved, matrices
-    yield from plain_tensors(shard, reader, device.threads, findings)
+    yield from plain_tensors(shard, reader, device.threads, solve_log)
 
 
-def accepts(site: Site, gram: Gram | Channels, all_tokens: int, findings: Findings) -> bool:
-    """Whether a site saw enough to be solved. `findings` gets its tokens and, if not, the reason."""
+def accepts(site: Site, hessian: Hessian | Channels, all_tokens: int, solve_log: SolveLog) -> bool:
+    """Whether a site saw enough to be solved. `solve_log` gets its tokens and, if not, the reason."""
     names = [weight.name for weight in site.weights]
-    findings.tokens |= dict.fromkeys(names, gram.tokens)
-    if gram.tokens < min(FEWEST_ROUTED_TOKENS, all_tokens):
-        findings.rounded |= dict.fromkeys(names, f"only {gram.tokens} tokens were routed to it")
-    elif not gram.energy.any():
-        findings.rounded |= dict.fromkeys(names, "its input was always zero")
-    return names[0] not in findings.rounded
+    solve_log.tokens |= dict.fromkeys(names, hessian.tokens)
+    if hessian.tokens < min(FEWEST_ROUTED_TOKENS, all_tokens):
+        solve_log.rounded |= dict.fromkeys(names, f"only {hessian.tokens} tokens were routed to it")
+    elif not hessian.energy.any():
+        solve_log.rounded |= dict.fromkeys(names, "its input was always zero")
+    return names[0] not in solve_log.rounded
 
 
 def rounded(site: Site, matrices: Matrices) -> Solved:
@@ -100,7 +100,7 @@ def rounded(site: Site, matrices: Matrices) -> Solved:
 
 
 def guarded(
-    site: Site, solved: Solved, matrices: Matrices, X: np.ndarray, drifts: Matrices, findings: Findings
+    site: Site, solved: Solved, matrices: Matrices, X: np.ndarray, drifts: Matrices, solve_log: SolveLog
 ) -> Solved:
     """`solved`, or plain rounding if that is closer on the tuning tokens `X`.
 
@@ -123,14 +123,14 @@ def guarded(
     ours, plain = np.sum([errors[weight.typical.label] for weight in site.weights], axis=0)
     is_better = ours <= plain
     for label, (ours, plain) in errors.items():
-        findings.errors[label], findings.rounding_errors[label] = ours if is_better else plain, plain
+        solve_log.errors[label], solve_log.rounding_errors[label] = ours if is_better else plain, plain
     if is_better:
         return solved
-    findings.rounded |= dict.fromkeys(matrices, "plain rounding was closer on the tuning tokens")
+    solve_log.rounded |= dict.fromkeys(matrices, "plain rounding was closer on the tuning tokens")
     return rounded(site, matrices)
 
 
-def site_tensors(site: Site, solved: Solved, matrices: Matrices, reader: Reader, findings: Findings) -> Results:
+def site_tensors(site: Site, solved: Solved, matrices: Matrices, reader: Reader, solve_log: SolveLog) -> Results:
     gains = solved.gains
     for each in site.variants:
         packer, quantized, columns = packer_for(each), solved.weights[each.label], sampled_columns(each.n)
@@ -138,7 +138,7 @@ def site_tensors(site: Site, solved: Solved, matrices: Matrices, reader: Reader,
         W, Q = matrices[each.name][:, columns], quantized[columns].values(site.k)
         # The probes enter before any new Mul, and after a folded one.
         W, Q = (W, Q / gains[:, None]) if site.needs_mul else (W * gains[:, None], Q)
-        yield from _weight_tensors(each, packer.parts(), W, Q, findings)
+        yield from _weight_tensors(each, packer.parts(), W, Q, solve_log)
     yield from vector_tensors(site, gains, reader)
 
 
@@ -150,13 +150,13 @@ def vector_tensors(site: Site, gains: np.ndarray, reader: Reader) -> Results:
     yield result_key("gains", site.activation), gains
 
 
-def plain_tensors(shard: Shard, reader: Reader, threads: int, findings: Findings) -> Results:
-    algorithm = rtn if shard.scheme or methods.METHODS[shard.method].calibrated else methods.load(shard.method)
+def plain_tensors(shard: Shard, reader: Reader, threads: int, solve_log: SolveLog) -> Results:
+    algorithm = rtn if shard.scheme or registry.METHODS[shard.method].calibrated else registry.load(shard.method)
     for weight in (weight for weight in shard.plain if not weight.linear):
-        yield from _round(weight, algorithm.quantize, reader, threads, findings)
+        yield from _round(weight, algorithm.quantize, reader, threads, solve_log)
 
 
-def _round(weight: Weight, quantize: Rounding, reader: Reader, threads: int, findings: Findings) -> Results:
+def _round(weight: Weight, quantize: Rounding, reader: Reader, threads: int, solve_log: SolveLog) -> Results:
     """Round a band of stored rows at a time, so that even a token table is never in memory whole."""
     packers, block_size = [(each, packer_for(each)) for each in weight.variants], weight.grid.block_size
     step = sampled_columns(weight.n).step
@@ -179,15 +179,17 @@ def _round(weight: Weight, quantize: Rounding, reader: Reader, threads: int, fin
     band_rows = max(1, BAND_ITEMS // width // whole_bytes) * whole_bytes
     for_each(round_band, tiles(stored_rows, band_rows), threads + reader.reads_ahead)
     for each, packer in packers:
-        yield from _weight_tensors(each, packer.parts(), sample, quantize(sample, each.grid).values(weight.k), findings)
+        yield from _weight_tensors(
+            each, packer.parts(), sample, quantize(sample, each.grid).values(weight.k), solve_log
+        )
 
 
-def _weight_tensors(weight: Weight, parts: Matrices, W: np.ndarray, Q: np.ndarray, findings: Findings) -> Results:
+def _weight_tensors(weight: Weight, parts: Matrices, W: np.ndarray, Q: np.ndarray, solve_log: SolveLog) -> Results:
     """The stored parts, and what the gate is to find when it probes the sampled columns, `W`, which became `Q`."""
     inputs = probes(weight.k)
-    witness = inputs @ W
-    findings.predicted[weight.label] = relative_error(inputs @ Q, witness)
-    return ((result_key(part, weight.label), array) for part, array in {**parts, "witness": witness}.items())
+    float_response = inputs @ W
+    solve_log.predicted[weight.label] = relative_error(inputs @ Q, float_response)
+    return ((result_key(part, weight.label), array) for part, array in {**parts, "witness": float_response}.items())
 
 
 def read_matrices(site: Site, reader: Reader) -> dict[str, np.ndarray]:

@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from algorithms.grid import Grid
-from algorithms.linear import Linear
-from shards.scheme import Scheme
+from algorithms.grids.grid import Grid
+from algorithms.grids.linear import Linear
+from shards.activations.config import Scheme
 from shards.tensors import Stored
 
 Form = Literal["nbits", "qdq"]
@@ -121,7 +121,7 @@ class Shard:
     plain: tuple[Weight, ...]  # rounded without data
     products: tuple[tuple[int, int], ...]  # K and N of every product with a weight, quantized or not
     method: str
-    surveyed: tuple[str, ...] = ()  # values whose largest magnitudes are wanted
+    peak_tracked: tuple[str, ...] = ()  # values whose largest magnitudes are wanted
     scheme: Scheme | None = None  # if activations are quantized
     ranged: tuple[str, ...] = ()  # values whose histograms are wanted
     averaged: tuple[Weight, ...] = ()  # one for each input whose channels' means are wanted
@@ -133,7 +133,7 @@ class Shard:
 
     @property
     def measures(self) -> bool:
-        return bool(self.sites or self.surveyed or self.ranged or self.averaged)
+        return bool(self.sites or self.peak_tracked or self.ranged or self.averaged)
 
     @property
     def has_results(self) -> bool:
@@ -155,12 +155,12 @@ class Step:
 
 
 @dataclass
-class Findings:
+class SolveLog:
     """What solving a shard showed. Errors are relative and squared, and are kept by the weights' labels."""
 
     tokens: dict[str, int] = field(default_factory=dict)  # that each calibrated weight saw
     rounded: dict[str, str] = field(default_factory=dict)  # weights that were rounded instead, with the reason
-    peaks: dict[str, float | None] = field(default_factory=dict)  # of surveyed values; None if not a float
+    peaks: dict[str, float | None] = field(default_factory=dict)  # of tracked values; None if not a float
     errors: dict[str, float] = field(default_factory=dict)  # on tuning tokens
     rounding_errors: dict[str, float] = field(default_factory=dict)  # of plain rounding, on the same
     predicted: dict[str, float] = field(default_factory=dict)  # on probes, for the gate to check
@@ -170,7 +170,7 @@ class Findings:
     activation_errors: dict[str, float] = field(default_factory=dict)  # that rounding a smoothed activation adds
     weight_only: dict[str, str] = field(default_factory=dict)  # weights whose activation stays float, with the reason
 
-    def update(self, other: Findings) -> None:
+    def update(self, other: SolveLog) -> None:
         higher = {name: peak for name, peak in self.peaks.items() if (peak or 0) > (other.peaks.get(name) or 0)}
         for name, entries in vars(other).items():
             if isinstance(entries, dict):

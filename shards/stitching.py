@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 import xxhash
 
-from algorithms.tiles import tiles
+from algorithms.compute.tiles import tiles
 from shards.errors import DamagedError, InputError
-from shards.graph import external_tensor, inline_tensor, name_of, stored
+from shards.graph.onnx_graph import external_tensor, inline_tensor, name_of, stored
 from shards.readahead import ahead
 from shards.tensors import INLINE_LIMIT, Reader, Stored
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from shards.errors import InputError
-from shards.graph import is_standard, name_of
+from shards.graph.onnx_graph import is_standard, name_of
 
 ENCODER = "encoder."
 ENCODER_STATES = "encoder_hidden_states"

@@ -3,10 +3,10 @@ import os
 import pytest
 
 from pipeline.planning import costs
-from pipeline.workers.fleet import Cost
-from shards.chaining import ChainSession
-from tests import graphs, services
-from tests.helpers import SHORT, digests, run, write_rows
+from pipeline.workers.resources import Cost
+from shards.inference.chained_model import ChainSession
+from tests.support import graphs, services
+from tests.support.helpers import SHORT, digests, run, write_rows
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)

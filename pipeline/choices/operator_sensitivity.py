@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from algorithms.fidelity import compare_outputs
-from pipeline.choices.weighing import Weigher, WeighingTask
-from pipeline.data.batches import IDS, Row
+from algorithms.metrics.fidelity import compare_outputs
+from pipeline.choices.sensitivity_wave import SensitivityTask, SensitivityWave
+from pipeline.data.batches import IDS
 from pipeline.data.samples import Rows, are_tensors, take_tokens
+from pipeline.storage.store import Row
 from pipeline.workers.context import Context
-from shards import disturbing
-from shards.disturbing import Rounding
+from shards.activations import fake_quant
+from shards.activations.fake_quant import Rounding
 from shards.runtime import Runner
 from shards.spec import Weight, result_key
 from shards.tensors import Reader
@@ -19,27 +20,27 @@ POSITIONS, MOST_SAMPLES = 1024, 32
 WORST = 1e9
 
 
-def operators_by_harm(weigher: Weigher, rows: Rows, ranges: Mapping[str, Sequence[float]]) -> dict[str, float]:
+def operators_by_harm(wave: SensitivityWave, rows: Rows, ranges: Mapping[str, Sequence[float]]) -> dict[str, float]:
     """The relative squared error that each quantized operator puts into the main output, the largest first."""
-    outcome = weigher.plan.activations
+    outcome = wave.plan.activations
     if outcome is None:  # a method for weights alone has no operator to return without solving again
         return {}
-    if (harms := weigher.solutions.recall("operators")) is None:
+    if (harms := wave.solutions.recall("operators")) is None:
         quantized = outcome.integer_weights | outcome.quantized.keys()
-        few = take_tokens(iter(rows[:MOST_SAMPLES]), POSITIONS) if are_tensors(rows) else weigher.opening_rows(rows)
-        sums = weigher.weigh(RoundingTask, lambda shard: disturbing.roundings(shard, quantized, ranges), few)
+        few = take_tokens(iter(rows[:MOST_SAMPLES]), POSITIONS) if are_tensors(rows) else wave.opening_rows(rows)
+        sums = wave.weigh(RoundingTask, lambda shard: fake_quant.roundings(shard, quantized, ranges), few)
         harms = {name: total / len(few) for name, total in sums.items()}
-        weigher.solutions.remember("operators", harms)
+        wave.solutions.remember("operators", harms)
     return dict(sorted(harms.items(), key=lambda entry: -entry[1]))
 
 
-class RoundingTask(WeighingTask):
+class RoundingTask(SensitivityTask):
     def changed(self, change: Rounding, rows: list[Row], reader: Reader, context: Context) -> list[Row]:
         program, device = self.shard.program, context.device
-        runner = Runner(disturbing.exposed(program, change), self.decoder, reader, device)
+        runner = Runner(fake_quant.exposed(program, change), self.decoder, reader, device)
         rows = [row | self._errors(change, runner.run(row[IDS], row, list(change.ranges))[0]) for row in rows]
         substitutes = self._rounded(change.weight, reader)
-        runner = Runner(disturbing.disturbed(program, change), self.decoder, reader, device, substitutes=substitutes)
+        runner = Runner(fake_quant.disturbed(program, change), self.decoder, reader, device, substitutes=substitutes)
         return self.through(runner, rows, context)
 
     def distance(self, expected: Row, actual: Row, context: Context) -> float:
@@ -55,7 +56,7 @@ class RoundingTask(WeighingTask):
             gains = self.solved_bytes("gains", name).view(np.float32) if is_smoothed else np.float32(1)
             smoothed = values[name] / gains
             scale = grid.fit(*(span or (smoothed.min(initial=0), smoothed.max(initial=0))))
-            errors[disturbing.error_of(name)] = np.asarray((grid.rounded(smoothed, *scale) - smoothed) * gains)
+            errors[fake_quant.error_of(name)] = np.asarray((grid.rounded(smoothed, *scale) - smoothed) * gains)
         return errors
 
     def _rounded(self, weight: Weight | None, reader: Reader) -> dict[Weight, np.ndarray]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from pipeline.settings import DEFAULT_SEQ_LEN, GATE_TOKENS
+from pipeline.job import DEFAULT_SEQ_LEN, GATE_TOKENS
 
 
 @click.command()
@@ -30,8 +30,8 @@ from pipeline.settings import DEFAULT_SEQ_LEN, GATE_TOKENS
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def evaluate(as_json: bool, **given: Any) -> None:
     """Rank ONNX decoders from any tool by how close they are to FLOAT_MODEL, with their size, memory and speed."""
-    from pipeline.scoring import evaluation
-    from pipeline.scoring.ranking import table_lines
+    from pipeline.evaluation import comparison
+    from pipeline.evaluation.ranking import table_lines
 
-    result = evaluation.evaluate(**given)
+    result = comparison.evaluate(**given)
     click.echo(result.model_dump_json(indent=1) if as_json else "\n".join(table_lines(result)))

@@ -7,7 +7,7 @@ import pipeline
 
 @click.command()
 @click.argument("sizes", nargs=-1, type=click.Choice(["tiny", "8b", "70b"], case_sensitive=False))
-@click.option("--tokens", type=click.IntRange(min=1), default=8192, show_default=True, help="For each Gram matrix.")
+@click.option("--tokens", type=click.IntRange(min=1), default=8192, show_default=True, help="For each Hessian.")
 def gpu_check(sizes: tuple[str, ...], tokens: int) -> None:
     """Check and time the GPU's maths against the CPU's, at the layer SIZES of 8b and 70b models. Needs no Ray."""
     from pipeline.workers import machine

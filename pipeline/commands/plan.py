@@ -24,7 +24,7 @@ def plan(config: str | None, fleet: tuple[str, ...], as_json: bool, **given: Any
     It refuses what `quantize` would. With OUTPUT, it checks that and the work store too.
     """
     from pipeline.display import plan_lines
-    from pipeline.planning.preview import preview
+    from pipeline.preview import preview
 
     job = job_from(config, given, defaults={"output": NO_OUTPUT})
     result = preview(job, fleet, has_output=job.output != NO_OUTPUT)

@@ -19,7 +19,7 @@ def quantize(config: str | None, **given: Any) -> None:
     fsspec URL, such as s3://bucket/folder or hf://owner/name.
     """
     from pipeline.display import summary_lines
-    from pipeline.storage.folders import open_folder
+    from pipeline.storage.locations import open_folder
 
     job = job_from(config, given)
     click.echo("\n".join(summary_lines(pipeline.quantize(job), open_folder(job.output).label())))

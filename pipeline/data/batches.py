@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.data.spool import Example
+from pipeline.storage.store import Row
 
 BATCH_TOKENS = 512
 IDS, NUMBERS = "\0ids", "\0numbers"  # no graph value has these names
-Row = dict[str, np.ndarray]
 Sample = np.ndarray | Example
 
 
@@ -28,7 +28,7 @@ class Batch:
 def in_batches(rows: Sequence[Sample], stacked: bool = False, only: Iterable[int] | None = None) -> list[Batch]:
     """The rows, or `only` those of some numbers.
 
-    Short rows share a batch, so that Gram updates and transfers stay large. Rows of one length may also be `stacked`
+    Short rows share a batch, so that Hessian updates and transfers stay large. Rows of one length may also be `stacked`
     into one run of the model, which needs no padding. They are sorted, so their order in the data changes nothing.
     """
     batches: list[list[list[int]]] = []

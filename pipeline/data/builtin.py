@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.data.conversations import Conversation
+from pipeline.job import DEFAULT_TOKENS, GATE_TOKENS
 from pipeline.models.source import TOKENIZER_FILE, Source
-from pipeline.settings import DEFAULT_TOKENS, GATE_TOKENS
-from shards.decoder import TOKENS, Decoder, marked, unmarked
 from shards.errors import InputError
+from shards.inputs.token_feeds import TOKENS, Decoder, marked, unmarked
 
 if TYPE_CHECKING:
     from pipeline.data.tokens import Tokenization

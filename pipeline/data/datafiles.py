@@ -16,9 +16,10 @@ from fsspec.utils import glob_translate
 from pipeline.data.arrow_records import read_arrow, read_parquet
 from pipeline.data.records import Columns, Reader, Records, from_python
 from pipeline.data.text_records import read_json, read_json_lines, read_table, read_text
+from pipeline.job import Data
 from pipeline.redaction import redacted
-from pipeline.settings import Data
-from pipeline.storage.folders import Folder, open_folder
+from pipeline.storage.folders import Folder
+from pipeline.storage.locations import open_folder
 from shards.errors import InputError
 
 READERS: dict[str, Reader] = {

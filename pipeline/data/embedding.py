@@ -7,15 +7,15 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from algorithms.device import CPU
+from algorithms.compute.device import CPU
 from pipeline.data.samples import Samples
+from pipeline.job import Data, Job
 from pipeline.models.companions import USUAL_PARTS
 from pipeline.models.source import GENAI_CONFIG, Source, open_source
-from pipeline.settings import Data, Job
-from shards.decoder import EMBEDDINGS, TOKENS, as_records, token_ids
 from shards.errors import InputError
-from shards.interface import free_inputs
-from shards.sessions import explained, open_session
+from shards.inference.sessions import explained, open_session
+from shards.inputs.detect import free_inputs
+from shards.inputs.token_feeds import EMBEDDINGS, TOKENS, as_records, token_ids
 
 
 def with_embedding_graph(source: Source, job: Job) -> Source:

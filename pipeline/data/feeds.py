@@ -11,11 +11,11 @@ import numpy as np
 from pipeline.data.datafiles import read_records
 from pipeline.data.records import CONTENT, Columns, Record, as_array, listed, plain
 from pipeline.data.tokens import PIECE_CHARACTERS, Tokenization
+from pipeline.job import DEFAULT_SEQ_LEN, Data, Job
 from pipeline.models.source import Source
-from pipeline.settings import DEFAULT_SEQ_LEN, Data, Job
-from shards.decoder import Input
 from shards.errors import InputError
-from shards.signature import LABEL, Signature, shown
+from shards.inputs.tensor_feeds import LABEL, Signature, shown
+from shards.inputs.token_feeds import Input
 from shards.views import ENCODER
 
 Feed = dict[str, np.ndarray]

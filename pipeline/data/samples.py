@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
-from algorithms.sampling import TUNING_TOKENS
+from algorithms.metrics.sampling import TUNING_TOKENS
 from pipeline.data.builtin import BuiltIn
 from pipeline.data.spool import Example, Spool
+from pipeline.job import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, DEFAULT_TOKENS, GATE_SAMPLES, GATE_TOKENS, Data, Job
 from pipeline.models.source import Source
-from pipeline.output.report import CalibrationData, GateData
 from pipeline.redaction import redacted
-from pipeline.settings import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, DEFAULT_TOKENS, GATE_SAMPLES, GATE_TOKENS, Data, Job
-from shards.decoder import SCORED, Decoder, is_marked, token_ids, unmarked
+from pipeline.report import CalibrationData, GateData
 from shards.errors import InputError
-from shards.signature import Signature
+from shards.inputs.tensor_feeds import Signature
+from shards.inputs.token_feeds import SCORED, Decoder, is_marked, token_ids, unmarked
 
 if TYPE_CHECKING:
     from pipeline.data.tokens import Tokenization

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shards.widths import VALUES_PER_POSITION
+from shards.graph.activation_widths import VALUES_PER_POSITION
 
 
 class Spool:

@@ -12,10 +12,10 @@ from pipeline.data.chat import ChatTemplate
 from pipeline.data.conversations import Conversation, Message, conversation_in, text_of
 from pipeline.data.datafiles import read_records
 from pipeline.data.records import CONTENT, MASK, MOST_EMPTY, ROW_LIMIT, Columns, Record
+from pipeline.job import Data
 from pipeline.models.source import TOKENIZER_FILE, Source
-from pipeline.settings import Data
-from shards.decoder import SCORED, TOKENS, Decoder, as_records, marked, token_ids, unmarked
 from shards.errors import InputError
+from shards.inputs.token_feeds import SCORED, TOKENS, Decoder, as_records, marked, token_ids, unmarked
 
 PIECE_CHARACTERS = 2**19
 BY_COLUMN = ("positions", "zeros", "given")

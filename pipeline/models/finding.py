@@ -7,7 +7,8 @@ from typing import NamedTuple
 from pipeline.errors import JobError
 from pipeline.models.companions import decoder_file, texts_in
 from pipeline.models.source import GENAI_CONFIG, GRAPH_FILE, Source
-from pipeline.storage.folders import Folder, open_folder
+from pipeline.storage.folders import Folder
+from pipeline.storage.locations import open_folder
 from shards.errors import InputError
 
 ENCODER_FILE = "encoder_model.onnx"

@@ -14,10 +14,11 @@ import onnx_ir as ir
 import xxhash
 
 from pipeline.storage.folders import Folder, LocalFolder
-from shards import graph, views
-from shards.decoder import EMBEDDINGS
+from shards import views
 from shards.errors import InputError
-from shards.skimming import without_weights
+from shards.graph import onnx_graph
+from shards.graph.inline_weights import without_weights
+from shards.inputs.token_feeds import EMBEDDINGS
 from shards.tensors import Reader
 
 GRAPH_FILE = "model.onnx"
@@ -59,11 +60,13 @@ class Source:
     def load(self) -> list[ir.Model]:
         """Fresh copies of the graphs, without their weights."""
         models = [
-            self.unclaimed.pop(content) if content in self.unclaimed else graph.load(content, self.folder.label(name))
+            self.unclaimed.pop(content)
+            if content in self.unclaimed
+            else onnx_graph.load(content, self.folder.label(name))
             for name, content in self.graphs.items()
         ]
-        for node, name, tensor in (entry for model in models for entry in graph.external_attributes(model)):
-            inline = graph.inline_tensor(tensor, Reader(self.folder).raw(tensor).tobytes())
+        for node, name, tensor in (entry for model in models for entry in onnx_graph.external_attributes(model)):
+            inline = onnx_graph.inline_tensor(tensor, Reader(self.folder).raw(tensor).tobytes())
             node.attributes[name] = ir.AttrTensor(name, ir.serde.deserialize_tensor(inline))
         for encoder in models[:-1]:
             views.mark_as_encoder(encoder)
@@ -87,8 +90,8 @@ class Source:
         return self.folder, self.files, list(self.graphs)
 
     @cached_property
-    def glimpses(self) -> dict[str, str]:
-        return {name: self.folder.glimpse(name) for name in self.data_sizes}
+    def quick_digests(self) -> dict[str, str]:
+        return {name: self.folder.quick_digest(name) for name in self.data_sizes}
 
     def fingerprint(self) -> list[str]:
         return [*map(xxhash.xxh3_128_hexdigest, self.graphs.values()), *map(self.folder.fingerprint, self.data_sizes)]
@@ -99,7 +102,7 @@ class Source:
             used = (value for node in model.graph.all_nodes() for value in node.inputs if value is not None)
             for value in dict.fromkeys(value for value in used if value.is_initializer()):
                 if value.const_value is not None and value.const_value.dtype.is_floating_point():
-                    values = Reader(self.folder).array(graph.stored(value))
+                    values = Reader(self.folder).array(onnx_graph.stored(value))
                     # Masks and the bounds of a Clip are infinite on purpose, but hold few distinct values.
                     if np.isnan(values).any() or (np.isinf(values).any() and len(np.unique(values)) > 3):
                         return value.name
@@ -126,10 +129,10 @@ def open_source(folder: Folder, names: Sequence[str], weights_needed: bool = Tru
             raise InputError(f"{label} is not an ONNX model (no graph file can reach 2 GiB). Pass the .onnx file.")
         with folder.on_disk([name]) as directory, (directory / name).open("rb") as file:
             graphs[name] = without_weights(file, name)
-        model = models[graphs[name]] = graph.load(graphs[name], label)
+        model = models[graphs[name]] = onnx_graph.load(graphs[name], label)
         for tensor in [
-            *graph.external_initializers(model),
-            *(tensor for *_, tensor in graph.external_attributes(model)),
+            *onnx_graph.external_initializers(model),
+            *(tensor for *_, tensor in onnx_graph.external_attributes(model)),
         ]:
             ends[tensor.location] = max(ends.get(tensor.location, 0), tensor.offset + tensor.nbytes)
     for location, end in ends.items():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from pipeline.output.report import ShardResult, Shift, WeightResult
+from pipeline.report import ShardResult, Shift, WeightResult
 
 Tick = tuple[float, float]  # a value and its place
 

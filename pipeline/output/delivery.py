@@ -16,13 +16,13 @@ from fnmatch import fnmatch
 from pathlib import PurePosixPath
 
 from pipeline.errors import JobError
-from pipeline.output.naming import is_graph, is_named_by_content
 from pipeline.output.ownership import JOURNAL_FILE, UNFINISHED, Ownership, own_report, sealed, unfinished_deliveries
 from pipeline.output.page import PAGE_FILE, report_page
-from pipeline.output.report import REPORT_FILE, File, Report
+from pipeline.planning.naming import is_graph, is_named_by_content
+from pipeline.report import REPORT_FILE, File, Report
 from pipeline.storage.folders import PARTIALS, Folder, LocalFolder
 from pipeline.version import __version__
-from pipeline.workers.stage import OvertakenError
+from pipeline.workers.executor import OvertakenError
 from shards.errors import DamagedError
 from shards.readahead import ahead
 

@@ -14,13 +14,13 @@ from pydantic import ValidationError
 
 from pipeline.models.origin import ORIGIN_FILE, origin_content, recorded_origin
 from pipeline.models.source import PROTOBUF_LIMIT
-from pipeline.output.naming import is_data, is_graph
 from pipeline.output.page import PAGE_FILE, is_own_page
-from pipeline.output.report import REPORT_FILE, File, Report
+from pipeline.planning.naming import is_data, is_graph
+from pipeline.report import REPORT_FILE, File, Report
 from pipeline.storage.folders import Folder, described
 from pipeline.storage.store import recall, remember
 from shards.errors import InputError
-from shards.skimming import without_weights
+from shards.graph.inline_weights import without_weights
 
 UNFINISHED, JOURNAL_FILE = "shardquant-unfinished", "journal"
 GRAPH_START = b"\x08"  # the field of its IR version

@@ -7,7 +7,7 @@ import xxhash
 from deploy.text import render
 from pipeline import units
 from pipeline.output import charts
-from pipeline.output.report import Generation, Report
+from pipeline.report import Generation, Report
 
 PAGE_FILE = "report.html"
 SEAL = b"<!-- shardquant "

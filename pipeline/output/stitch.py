@@ -4,15 +4,15 @@ import posixpath
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from pipeline.output.naming import DATA_FILE, Naming
-from pipeline.output.report import File
 from pipeline.planning import costs
+from pipeline.planning.naming import DATA_FILE, Naming
 from pipeline.planning.plan import Plan
+from pipeline.report import File
 from pipeline.storage.folders import Folder
 from pipeline.storage.store import Solution
 from pipeline.workers.context import Context
-from pipeline.workers.fleet import Cost
-from pipeline.workers.stage import Crew
+from pipeline.workers.executor import Executor
+from pipeline.workers.resources import Cost
 from shards import stitching
 
 
@@ -42,7 +42,7 @@ def stitch(
     narrowed: Collection[str],
     naming: Naming,
     staging: Folder,
-    crew: Crew,
+    executor: Executor,
 ) -> dict[str, File]:
     """Write the data files side by side, and then the graphs. `plan.quantized` is left pointing at them."""
     places = {key: tensor for solution in solved for key, tensor in solution.tensors.items()}
@@ -56,7 +56,7 @@ def stitch(
                 StitchTask(f"data file {len(tasks)}", cost, pieces, origins, staging, naming.data_file(graph, index))
             )
             owners.append(graph)
-    written = crew.run("Stitching", tasks)
+    written = executor.run("Stitching", tasks)
     files = dict(written)
     for graph, model in zip(naming.graphs, plan.quantized, strict=True):
         own = zip(owners, written, tasks, strict=True)

@@ -8,12 +8,13 @@ from functools import cached_property
 import onnx_ir as ir
 
 from pipeline.models.source import Source
-from pipeline.output.report import File
 from pipeline.planning.plan import Plan, decoder_of, signature_of
+from pipeline.report import File
 from pipeline.storage.folders import Folder
-from shards import graph, views
-from shards.decoder import Decoder
-from shards.signature import Signature
+from shards import views
+from shards.graph import onnx_graph
+from shards.inputs.tensor_feeds import Signature
+from shards.inputs.token_feeds import Decoder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ class Stitched:
 
     def load(self) -> list[ir.Model]:
         """As `Source.load`."""
-        return [graph.load(self.folder.read(name), "The stitched model") for name in self.graphs]
+        return [onnx_graph.load(self.folder.read(name), "The stitched model") for name in self.graphs]
 
     @cached_property
     def view(self) -> ir.Model:

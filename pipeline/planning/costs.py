@@ -1,15 +1,16 @@
 """Estimate memory and time from shapes alone. `benchmarks.standard` shows how near the constants come."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from algorithms.gram import buffered_tokens
-from algorithms.methods import METHODS
-from algorithms.tiles import tiles
+from algorithms.compute.tiles import tiles
+from algorithms.methods.registry import METHODS
+from algorithms.statistics.hessian import buffered_tokens
 from pipeline.data.batches import BATCH_TOKENS
-from pipeline.workers.fleet import Cost
-from shards import layout
+from pipeline.workers.resources import Cost
 from shards.spec import Shard, Step
+from shards.weights import layout
 
 PROCESS_BYTES = 270 * 2**20  # Python and the libraries
 BAND_BYTES = 24 * 2**20
@@ -24,6 +25,9 @@ SECONDS_PER_LOGIT = 4e-9
 SECONDS_PER_ACTIVATION = 1.5e-9  # norms, gates and attention, for each value that a product puts out
 LOGIT_TOKENS = 128
 SHARE_TOKENS, SHARE_FLOPS = 1024, 2e11  # the least that is worth loading a head for
+BATCHES_IN_A_SHARE = 4  # fewer would cost more to store than to compute
+MOST_SHARES = 32
+SENSITIVITY_TOKENS = 512
 HEAD_WIDTH = 64  # attention keeps a square of scores for each head
 
 
@@ -47,7 +51,7 @@ def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> C
         return _linear_cost(shard, tokens_run, load)
     sites, plain = (shard.sites, shard.plain) if solves else ((), ())
     held = _held_bytes(shard) if tokens_run or sites else 0
-    grams = sum(4 * site.k**2 for site in sites)
+    hessians = sum(4 * site.k**2 for site in sites)
     buffers = sum(4 * site.k * buffered_tokens(site.k) for site in sites)
     running = _running_bytes(shard, load) if tokens_run else 0
     solving = [
@@ -68,12 +72,12 @@ def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> C
     )
     loops += SECONDS_PER_ACTIVATION * tokens_run * sum(n for _, n in shard.products)
     moved = held + 2 * tokens_run * shard.carried_bytes
-    memory = PROCESS_BYTES + held + grams + running + max([buffers, *solving, *rounding])
+    memory = PROCESS_BYTES + held + hessians + running + max([buffers, *solving, *rounding])
     return Cost(memory, flops, loops, SECONDS_PER_BYTE * moved, suits_gpu=True)
 
 
 def _linear_cost(shard: Shard, tokens_run: int, load: Workload) -> Cost:
-    """A method for activations keeps no Gram matrix, and rounds whole weights: a scaled copy, then its codes."""
+    """A method for activations keeps no Hessian, and rounds whole weights: a scaled copy, then its codes."""
     blocks = tuple(weight for weight in shard.plain if not weight.linear)
     cost = shard_cost(replace(shard, scheme=None, sites=(), plain=blocks), tokens_run, True, load)
     sizes = [weight.k * weight.n for weight in shard.weights if weight.linear]
@@ -84,7 +88,7 @@ def _linear_cost(shard: Shard, tokens_run: int, load: Workload) -> Cost:
 
 
 def handover_costs(shard: Shard, tokens_run: int, load: Workload) -> tuple[Cost, Cost]:
-    """Calibrating and storing the Gram matrices; fetching them with the weights, and solving."""
+    """Calibrating and storing the Hessians; fetching them with the weights, and solving."""
     whole, solve = shard_cost(shard, tokens_run, True, load), solve_cost(shard, load)
     triangles = SECONDS_PER_REMOTE_BYTE * sum(2 * site.k**2 for site in shard.sites if not shard.scheme)
     weights = SECONDS_PER_REMOTE_BYTE * sum(weight.tensor.nbytes for weight in shard.weights)
@@ -95,6 +99,12 @@ def handover_costs(shard: Shard, tokens_run: int, load: Workload) -> tuple[Cost,
 
 def solve_cost(shard: Shard, load: Workload) -> Cost:
     return shard_cost(shard, 0, True, replace(load, calibration_tokens=0))
+
+
+def shares_of(batches: int) -> list[range]:
+    """The batches that each task of a sequential step takes. A power of two of them, as fleets usually are."""
+    count = min(batches, MOST_SHARES, 2 ** max(1, round(math.log2(batches / BATCHES_IN_A_SHARE))))
+    return [range(at, batches, count) for at in range(count)]
 
 
 def step_costs(step: Shard, load: Workload, shares: int) -> tuple[Cost, Cost, Cost]:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pipeline import units
+from pipeline.job import Job
 from pipeline.planning import costs
 from pipeline.planning.plan import Plan
 from pipeline.planning.simulation import SimulatedTask, simulate
-from pipeline.settings import Job
 from pipeline.storage.folders import Folder, LocalFolder
-from pipeline.workers.fleet import Node, Staffing, Worker
+from pipeline.workers.resources import Node, Worker, WorkerPolicy
 from shards.errors import InputError
 
 START_SECONDS = 1.0  # imports and planning
@@ -20,28 +20,28 @@ SHORT_SECONDS = 60
 SMALL_BYTES = 2**30
 
 
-def staffing_for(job: Job, plan: Plan) -> Staffing:
-    return Staffing(plan.worker_bytes, job.workers, job.threads, job.device != "cpu" and plan.decoder is not None)
+def policy_for(job: Job, plan: Plan) -> WorkerPolicy:
+    return WorkerPolicy(plan.worker_bytes, job.workers, job.threads, job.device != "cpu" and plan.decoder is not None)
 
 
 def memory_limits(job: Job, nodes: Sequence[Node]) -> tuple[int, int]:
     """What to cut shards to, so that most workers can calibrate; and the most that any worker has."""
     workers = workers_on(
-        [(node, 1, node.gpus) for node in nodes], Staffing(1, job.workers, job.threads, job.device != "cpu")
+        [(node, 1, node.gpus) for node in nodes], WorkerPolicy(1, job.workers, job.threads, job.device != "cpu")
     )
     sizes = sorted(worker.memory for worker in [worker for worker in workers if worker.gpu_gflops] or workers)
     most = max(worker.memory for worker in workers)
     return min(sizes[(len(sizes) - 1) // 2], job.worker_memory or most), min(most, job.worker_memory or most)
 
 
-def workers_on(nodes: Sequence[tuple[Node, float, float]], staffing: Staffing) -> list[Worker]:
+def workers_on(nodes: Sequence[tuple[Node, float, float]], policy: WorkerPolicy) -> list[Worker]:
     """Each node comes with the GFLOP/s of one core and of one GPU."""
     workers: list[Worker] = []
     for node, gflops, gpu_gflops in nodes:
-        for threads in staffing.threads_on(node, hired=len(workers)):
+        for threads in policy.threads_on(node, started_elsewhere=len(workers)):
             workers.append(
                 Worker(
-                    f"worker {len(workers) + 1}", threads, node.memory, gflops * threads, gpu_gflops * staffing.use_gpus
+                    f"worker {len(workers) + 1}", threads, node.memory, gflops * threads, gpu_gflops * policy.use_gpus
                 )
             )
     return workers
@@ -83,7 +83,7 @@ def runs_in_process(job: Job, plan: Plan, node: Node, workers: Sequence[Worker])
     """Ray takes seconds to start, but keeps each worker's memory, and its death, to a process of its own."""
     if job.executor != "auto":
         return job.executor == "process"
-    if node.gpus and staffing_for(job, plan).use_gpus:
+    if node.gpus and policy_for(job, plan).use_gpus:
         return False
     return process_bytes(plan, len(workers)) <= SMALL_BYTES and seconds_on(plan, workers) <= SHORT_SECONDS
 

@@ -7,33 +7,34 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.activation_settings import scheme_of
-from pipeline.choices.mixing import Mixer
+from pipeline.job import ACTIVATION_METHODS, ACTIVATION_SETTINGS, Job, flag
 from pipeline.models.source import Source
-from pipeline.output.naming import file_cap
-from pipeline.output.report import FloatWeight
 from pipeline.planning import costs
 from pipeline.planning.costs import Workload
-from pipeline.settings import Job, flag
+from pipeline.planning.mixed_precision import Mixer
+from pipeline.planning.naming import file_cap
+from pipeline.report import FloatWeight
 from pipeline.targets import PORTABLE_BLOCKS, TARGETS
-from pipeline.workers.fleet import Cost
-from shards import opsets, views
-from shards.caches import Heads
+from pipeline.workers.resources import Cost
+from shards import views
+from shards.activations.calibrated import Calibrated
+from shards.activations.config import Scheme
+from shards.activations.rewrite import ActivationRewriter, Outcome, check_operators
 from shards.cutting import Cutter
-from shards.decoder import Decoder
 from shards.errors import InputError
-from shards.graph import is_fed, is_standard, stored
-from shards.interface import embeddings_input, read_decoder
+from shards.graph.last_token import selections
+from shards.graph.onnx_graph import is_fed, is_standard, stored
+from shards.graph.weight_uses import counted_tables
+from shards.inputs.caches import Heads
+from shards.inputs.detect import embeddings_input, read_decoder
+from shards.inputs.tensor_feeds import is_language_model, read_signature
+from shards.inputs.token_feeds import Decoder
 from shards.inventory import Precision, take_inventory
-from shards.last_token import selections
-from shards.measures import Measured
-from shards.quantizing import ActivationRewriter, Outcome, check_operators
+from shards.passes import opsets
+from shards.passes.split_qkv import unfuse
 from shards.rewriting import rewrite
-from shards.signature import is_language_model, read_signature
 from shards.spec import Shard, Step
 from shards.stitching import stitched_size
-from shards.unfusing import unfuse
-from shards.uses import counted_tables
 
 SHORTEST_LIMIT = 8  # a smaller table holds something else, such as the kinds of token
 
@@ -85,16 +86,16 @@ class Planner:
             unfuse(self._models[0])
         self._view = self._models[0] if self._is_flat else views.flat_view(self._load(source))
         self.float_type = _float_type(self._view.graph)
-        self.halves = job.dtype == "fp16" and self.float_type != ir.DataType.FLOAT16
-        self.is_half = self.halves or self.float_type == ir.DataType.FLOAT16
-        if self.halves and (
+        self.makes_fp16 = job.dtype == "fp16" and self.float_type != ir.DataType.FLOAT16
+        self.is_half = self.makes_fp16 or self.float_type == ir.DataType.FLOAT16
+        if self.makes_fp16 and (
             self.float_type != ir.DataType.FLOAT or not self._is_flat or any(self._view.graph.subgraphs())
         ):
             raise InputError("--dtype fp16 needs one fp32 graph with no branches or loops. Export it as fp16 instead.")
         precision = Precision(
             job.bits, None if job.head_bits == "float" else job.head_bits, job.block_size, job.symmetric,
             "qdq" if job.format == "qdq" else "nbits",
-            np.dtype(np.float16) if self.halves else None, TARGETS[job.target].positive_scales,
+            np.dtype(np.float16) if self.makes_fp16 else None, TARGETS[job.target].positive_scales,
             job.zero_points == "float", job.overrides, job.widths, self.scheme,
         )  # fmt: skip
         self._inventory = take_inventory(self._view.graph, [model.graph for model in self._models], precision)
@@ -108,7 +109,7 @@ class Planner:
             self._inventory.choose(widths or self.mixer.foreseen(), alone=self.is_sequential)
         self.vocabulary = self._inventory.vocabulary
         self.decoder = None
-        self.reads_rows = job.calibrated or job.mixed or job.tuned or self.halves
+        self.reads_rows = job.calibrated or job.mixed or job.tuned or self.makes_fp16
         head = self._inventory.head
         self.predicts = is_language_model(self._view.graph, head is not None, source.embedding_graph is not None)
         self._selections = selections(self._view.graph, self._inventory.uses, head) if head and self.predicts else ()
@@ -146,19 +147,19 @@ class Planner:
         return [form for form, is_there in forms.items() if is_there]
 
     def plan(
-        self, load: Workload, memory: int, solved: Collection[range] = (), measured: Measured | None = None
+        self, load: Workload, memory: int, solved: Collection[range] = (), calibrated: Calibrated | None = None
     ) -> Plan:
         """A shard is a layer, halved until it fits `memory`, and as an earlier run halved it if that was `solved`.
 
-        Until activations are `measured`, a graph that quantizes them holds stand-ins for their scales.
+        Until activations are `calibrated`, a graph that quantizes them holds stand-ins for their scales.
         """
         job, scheme = self._job, self.scheme
         float_type = self.float_type or ir.DataType.FLOAT
-        rewriter = scheme and ActivationRewriter(scheme, self._inventory, job.overrides, float_type, measured)
+        rewriter = scheme and ActivationRewriter(scheme, self._inventory, job.overrides, float_type, calibrated)
         ranged = rewriter.ranged(self._view.graph) if rewriter else {}
-        surveyed = self.is_half and self.reads_rows and not scheme
+        peak_tracked = self.is_half and self.reads_rows and not scheme
         cutter = Cutter(
-            self._view, self._inventory, job.method, self._is_flat, surveyed, scheme, ranged, self._selections
+            self._view, self._inventory, job.method, self._is_flat, peak_tracked, scheme, ranged, self._selections
         )
         layers = cutter.layers()
 
@@ -166,7 +167,7 @@ class Planner:
             shard = cutter.shard(span)
             is_last = span.stop == layers[-1].stop
             tokens = (0 if is_last else load.gate_tokens) + (
-                load.calibration_tokens if shard.surveyed or (scheme and shard.measures) or not is_last else 0
+                load.calibration_tokens if shard.peak_tracked or (scheme and shard.measures) or not is_last else 0
             )
             steps = tuple(cutter.steps(span, shard)) if self.is_sequential else ()
             cost = costs.sequential_cost(shard, steps, load) if steps else costs.shard_cost(shard, tokens, True, load)
@@ -185,7 +186,7 @@ class Planner:
             keys |= rewrite(model, self._inventory.to_rewrite, shards, job.accuracy_level, then)
         outcome = rewriter.finish() if rewriter else None
         skipped = [FloatWeight(**vars(weight)) for weight in self._inventory.skipped]
-        size = sum(stitched_size(model, self.halves) for model in self._models)
+        size = sum(stitched_size(model, self.makes_fp16) for model in self._models)
         return Plan(parts, load, self.decoder, skipped, self._models, keys, size, file_cap(job, size), outcome)
 
     def _load(self, source: Source) -> list[ir.Model]:
@@ -195,6 +196,13 @@ class Planner:
         widths = [job.bits, *(entry.bits for entry in job.overrides if entry.bits)]
         has_blocks = not self.scheme or self.scheme.smooths or min(widths) < 8 or job.head_bits == 4
         return [opsets.ready_for_qdq(m, min(widths)) for m in models] if job.format == "qdq" and has_blocks else models
+
+
+def scheme_of(job: Job) -> Scheme | None:
+    if job.method not in ACTIVATION_METHODS:
+        return None
+    own = {name: getattr(job, name) for name in ACTIVATION_SETTINGS}
+    return Scheme(method=job.method, is_qdq=job.format == "qdq", symmetric=job.symmetric, **own)
 
 
 def check_limits(job: Job, predicts_tokens: bool) -> None:

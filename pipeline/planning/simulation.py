@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.workers.fleet import Cost, Worker
+from pipeline.workers.resources import Cost, Worker
 from pipeline.workers.scheduler import Scheduler
 
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from algorithms.sampling import PROBES, TUNING_TOKENS, sampled_columns
-from pipeline.choices.weighing import TOKENS
+from algorithms.metrics.sampling import PROBES, TUNING_TOKENS, sampled_columns
+from pipeline.job import Job
+from pipeline.planning.costs import SENSITIVITY_TOKENS, shares_of
 from pipeline.planning.plan import Part, Plan
-from pipeline.schedules.sequential import shares_of
-from pipeline.settings import Job
-from shards import layout
 from shards.spec import Shard, Weight
+from shards.weights import layout
 
 MARKER_BYTES = 400  # for each weight
 
@@ -36,7 +35,9 @@ def fullest(job: Job, plan: Plan, workers: int) -> int:
         counts = [len({weight.group for weight in part.shard.weights if weight.widths}) for part in body]
         batches = [1 + sum(counts[: at + 1]) for at in range(len(body))]
         stages.append(
-            sum(solved) + reference + wave([min(TOKENS, load.tuning_tokens) * count for count in batches], [])
+            sum(solved)
+            + reference
+            + wave([min(SENSITIVITY_TOKENS, load.tuning_tokens) * count for count in batches], [])
         )
     if job.schedule == "sequential":
         candidates = sum(solved) + reference if job.mixed else 0
@@ -50,9 +51,9 @@ def fullest(job: Job, plan: Plan, workers: int) -> int:
 
 
 def _solved_bytes(weight: Weight) -> int:
-    witness = 4 * PROBES * len(range(weight.n)[sampled_columns(weight.n)])
+    float_response = 4 * PROBES * len(range(weight.n)[sampled_columns(weight.n)])
     tensors = [weight.k * weight.n + 5 * weight.n] if weight.linear else list(map(layout.size, weight.variants))
-    return sum(tensors) + len(tensors) * (witness + MARKER_BYTES) + 4 * weight.k
+    return sum(tensors) + len(tensors) * (float_response + MARKER_BYTES) + 4 * weight.k
 
 
 def _correcting(plan: Plan, part: Part, taken: int) -> int:
@@ -68,6 +69,6 @@ def _statistics(shard: Shard, shares: int) -> int:
     sizes = []
     for site in shard.sites:
         weights = site.k * sum(weight.n for weight in site.weights)
-        pulls = 0 if site.is_head else 4 * weights
-        sizes.append(shares * (2 * site.k**2 + pulls) + 3 * weights + 4 * TUNING_TOKENS * site.k)
+        cross_terms = 0 if site.is_head else 4 * weights
+        sizes.append(shares * (2 * site.k**2 + cross_terms) + 3 * weights + 4 * TUNING_TOKENS * site.k)
     return max(sizes, default=0)

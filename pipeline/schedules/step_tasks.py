@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from algorithms.gram import Gram
-from algorithms.grid import Quantized
-from algorithms.tiles import tiles
-from pipeline.data.batches import IDS, NUMBERS, Row, lengths_of
-from pipeline.schedules.evidence import check_statistics, survey
+from algorithms.compute.tiles import tiles
+from algorithms.grids.grid import Quantized
+from algorithms.statistics.hessian import Hessian
+from pipeline.data.batches import IDS, NUMBERS, lengths_of
+from pipeline.schedules.observers import check_statistics, track_peaks
 from pipeline.schedules.shard_task import check_weights
 from pipeline.storage.folders import Folder
-from pipeline.storage.store import Arrays, Lane, Solutions
+from pipeline.storage.store import Arrays, Lane, Row, Solutions
 from pipeline.workers.context import Context
-from pipeline.workers.fleet import Cost
-from shards.decoder import Decoder
+from pipeline.workers.resources import Cost
+from shards.inputs.token_feeds import Decoder
 from shards.readahead import ahead
 from shards.runtime import Runner
-from shards.spec import Findings, Shard, Site, Step, Weight
+from shards.spec import Shard, Site, SolveLog, Step, Weight
 from shards.tensors import Reader
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ Tile = tuple[str, slice]  # some of a weight's columns
 
 
 @dataclass(frozen=True)
-class Setting:
+class StepInputs:
     """What a step's tasks share. Batches past the first `fitted` are for tuning."""
 
     step: Step
@@ -61,42 +61,47 @@ class MeasureTask:
 
     label: str
     cost: Cost
-    setting: Setting
+    inputs: StepInputs
     share: range
     in_wave: bool = False
 
-    def run(self, context: Context) -> Findings:
-        from shards.correcting import Tally  # Numba is slow to import
+    def run(self, context: Context) -> SolveLog:
+        from shards.weights.sequential_stats import DriftObserver  # Numba is slow to import
 
-        setting, findings, device = self.setting, Findings(), context.device
-        step, reader, shard = setting.step, Reader(setting.weights), setting.step.shard
-        gives = shard.gives if setting.hands_on else ()
-        original = Runner(shard.program if gives or shard.surveyed else step.prefix, setting.decoder, reader, device)
-        quantized = Runner(step.prefix, setting.decoder, reader, device)
-        tallies = [Tally(site, step.streams, reader, device) for site in shard.sites]
+        inputs, solve_log, device = self.inputs, SolveLog(), context.device
+        step, reader, shard = inputs.step, Reader(inputs.weights), inputs.step.shard
+        gives = shard.gives if inputs.hands_on else ()
+        original = Runner(shard.program if gives or shard.peak_tracked else step.prefix, inputs.decoder, reader, device)
+        quantized = Runner(step.prefix, inputs.decoder, reader, device)
+        observers = [DriftObserver(site, step.streams, reader, device) for site in shard.sites]
         watched = [*(site.activation for site in shard.sites), *step.streams.values()]
-        lanes = (setting.batches(lane, self.share, context) for lane in (setting.floats, setting.quantized))
+        lanes = (inputs.batches(lane, self.share, context) for lane in (inputs.floats, inputs.quantized))
         for index, rows, drifted in zip(self.share, *lanes, strict=True):
-            runs = [original.run(row[IDS], row, [IDS, NUMBERS, *gives, *shard.surveyed], watched) for row in rows]
-            survey(findings, shard.surveyed, [row for row, _ in runs])
+            runs = [original.run(row[IDS], row, [IDS, NUMBERS, *gives, *shard.peak_tracked], watched) for row in rows]
+            track_peaks(solve_log, shard.peak_tracked, [row for row, _ in runs])
             if gives:
                 handed = [{name: row[name] for name in (IDS, NUMBERS, *gives)} for row, _ in runs]
-                setting.floats.put(step.cut + 1, index, handed)
+                inputs.floats.put(step.cut + 1, index, handed)
             expected = [values for _, values in runs]
             actual = [quantized.run(row[IDS], row, [], watched)[1] for row in drifted]
-            for tally in tallies:
-                activation = tally.site.activation
-                if index == setting.tuning_batch:
-                    setting.scratch.put(("tuning", activation), tally.tuning_sample(expected, actual, lengths_of(rows)))
-                if index < setting.fitted:
-                    tally.add(expected, actual, lengths_of(rows))
-                seen, gram = [values[activation] for values in expected], tally.gram if index < setting.fitted else None
-                check_statistics(tally.site, gram, seen, rows, self.label, device)
-        for tally in tallies:
-            setting.scratch.put(("gram", tally.site.activation, self.share.start), tally.gram.bands())
-            for name, columns, pull in tally.pulls():
-                setting.scratch.put(("pull", name, columns.start, self.share.start), [pull])
-        return findings
+            for observer in observers:
+                activation = observer.site.activation
+                if index == inputs.tuning_batch:
+                    inputs.scratch.put(
+                        ("tuning", activation), observer.tuning_sample(expected, actual, lengths_of(rows))
+                    )
+                if index < inputs.fitted:
+                    observer.add(expected, actual, lengths_of(rows))
+                seen, hessian = (
+                    [values[activation] for values in expected],
+                    observer.hessian if index < inputs.fitted else None,
+                )
+                check_statistics(observer.site, hessian, seen, rows, self.label, device)
+        for observer in observers:
+            inputs.scratch.put(("hessian", observer.site.activation, self.share.start), observer.hessian.bands())
+            for name, columns, cross_term in observer.cross_terms():
+                inputs.scratch.put(("cross term", name, columns.start, self.share.start), [cross_term])
+        return solve_log
 
 
 @dataclass(frozen=True)
@@ -105,35 +110,35 @@ class SolveTask:
 
     label: str
     cost: Cost
-    setting: Setting
+    inputs: StepInputs
     shares: Sequence[range]
     tiles: Sequence[Tile]
     all_tokens: int
     in_wave: bool = False
 
-    def run(self, context: Context) -> Findings:
-        findings = Findings()
-        for site in self.setting.step.shard.sites:
+    def run(self, context: Context) -> SolveLog:
+        solve_log = SolveLog()
+        for site in self.inputs.step.shard.sites:
             if own := _tiles_of(site, self.tiles):
-                self._solve(site, own, findings, context)
-        return findings
+                self._solve(site, own, solve_log, context)
+        return solve_log
 
-    def _solve(self, site: Site, own: Sequence[Tile], findings: Findings, context: Context) -> None:
+    def _solve(self, site: Site, own: Sequence[Tile], solve_log: SolveLog, context: Context) -> None:
         from shards import solving
 
-        scratch, device, gram = self.setting.scratch, context.device, Gram(site.k, context.device)
+        scratch, device, hessian = self.inputs.scratch, context.device, Hessian(site.k, context.device)
         for share in self.shares:
-            gram.merge(scratch.get(("gram", site.activation, share.start)))
-        if not solving.accepts(site, gram, self.all_tokens, findings):
+            hessian.merge(scratch.get(("hessian", site.activation, share.start)))
+        if not solving.accepts(site, hessian, self.all_tokens, solve_log):
             return
-        matrices, weights = solving.read_matrices(site, Reader(self.setting.weights)), {w.name: w for w in site.weights}
-        solver = solving.SiteSolver(site, gram, matrices, self.setting.step.shard.method, device, polishes=True)
-        del gram
+        matrices, weights = solving.read_matrices(site, Reader(self.inputs.weights)), {w.name: w for w in site.weights}
+        solver = solving.SiteSolver(site, hessian, matrices, self.inputs.step.shard.method, device, polishes=True)
+        del hessian
 
         def solve_tile(at: slice) -> None:
             context.check()
             name, columns = own[at.start]
-            parts = (next(scratch.get(("pull", name, columns.start, share.start))) for share in self.shares)
+            parts = (next(scratch.get(("cross term", name, columns.start, share.start))) for share in self.shares)
             piece = solver.quantize(
                 weights[name], matrices[name][:, columns], *[] if site.is_head else [reduce(np.add, parts)]
             )
@@ -148,29 +153,31 @@ class GuardTask:
 
     label: str
     cost: Cost
-    setting: Setting
+    inputs: StepInputs
     tiles: Sequence[Tile]
     unsolved: Collection[str]
     in_wave: bool = False
 
-    def run(self, context: Context) -> Findings:
+    def run(self, context: Context) -> SolveLog:
         from shards import solving
 
-        setting, findings = self.setting, Findings()
-        for site in setting.step.shard.sites:
-            matrices = solving.read_matrices(site, Reader(setting.weights))
+        inputs, solve_log = self.inputs, SolveLog()
+        for site in inputs.step.shard.sites:
+            matrices = solving.read_matrices(site, Reader(inputs.weights))
             if site.weights[0].name in self.unsolved:
                 solved = solving.rounded(site, matrices)
             else:
                 solved = solving.Solved(np.ones(0), {w.name: Quantized.empty(w.grid, w.k, w.n) for w in site.weights})
                 for name, columns in _tiles_of(site, self.tiles):
-                    solved.gains, *piece = setting.scratch.get(("tile", name, columns.start))
+                    solved.gains, *piece = inputs.scratch.get(("tile", name, columns.start))
                     solved.weights[name][columns] = Quantized(*piece)
-                X, *drifts = setting.scratch.get(("tuning", site.activation))
-                solved = solving.guarded(site, solved, matrices, X, dict(zip(matrices, drifts, strict=False)), findings)
+                X, *drifts = inputs.scratch.get(("tuning", site.activation))
+                solved = solving.guarded(
+                    site, solved, matrices, X, dict(zip(matrices, drifts, strict=False)), solve_log
+                )
             parts = (part for weight in solved.weights.values() for part in (weight.codes, weight.scales, weight.zeros))
-            setting.solved.put(site.activation, [solved.gains, *parts])
-        return findings
+            inputs.solved.put(site.activation, [solved.gains, *parts])
+        return solve_log
 
 
 @dataclass(frozen=True)
@@ -179,20 +186,20 @@ class AdvanceTask:
 
     label: str
     cost: Cost
-    setting: Setting
+    inputs: StepInputs
     share: range
     in_wave: bool = False
 
-    def run(self, context: Context) -> Findings:
-        setting, shard, substitutes = self.setting, self.setting.step.shard, dict[Weight, np.ndarray]()
+    def run(self, context: Context) -> SolveLog:
+        inputs, shard, substitutes = self.inputs, self.inputs.step.shard, dict[Weight, np.ndarray]()
         for site in shard.sites:
-            solved = _stored(site, setting.solved)
+            solved = _stored(site, inputs.solved)
             substitutes |= {w: solved.weights[w.name].values(site.k) / solved.gains[:, None] for w in site.weights}
-        runner = Runner(shard.program, setting.decoder, Reader(setting.weights), context.device, False, substitutes)
-        for index, rows in zip(self.share, setting.batches(setting.quantized, self.share, context), strict=True):
+        runner = Runner(shard.program, inputs.decoder, Reader(inputs.weights), context.device, False, substitutes)
+        for index, rows in zip(self.share, inputs.batches(inputs.quantized, self.share, context), strict=True):
             handed = [runner.run(row[IDS], row, [IDS, NUMBERS, *shard.gives])[0] for row in rows]
-            setting.quantized.put(setting.step.cut + 1, index, handed)
-        return Findings()
+            inputs.quantized.put(inputs.step.cut + 1, index, handed)
+        return SolveLog()
 
 
 @dataclass(frozen=True)
@@ -203,22 +210,22 @@ class FinishTask:
     cost: Cost
     span: range
     shard: Shard
-    findings: Findings
+    solve_log: SolveLog
     weights: Folder
-    glimpses: Mapping[str, str]
+    quick_digests: Mapping[str, str]
     solved: Arrays
     solutions: Solutions
     in_wave: bool = False
 
     def run(self, context: Context) -> None:
-        findings = Findings(seconds=self.findings.seconds)
-        findings.update(self.findings)
-        tensors = self.solutions.put_tensors(self.span, self._tensors(findings, context))
-        check_weights(self.shard, self.weights, self.glimpses)
-        self.solutions.mark(self.span, tensors, findings)
+        solve_log = SolveLog(seconds=self.solve_log.seconds)
+        solve_log.update(self.solve_log)
+        tensors = self.solutions.put_tensors(self.span, self._tensors(solve_log, context))
+        check_weights(self.shard, self.weights, self.quick_digests)
+        self.solutions.mark(self.span, tensors, solve_log)
 
-    def _tensors(self, findings: Findings, context: Context) -> Results:
-        from algorithms.fitting import as_stored
+    def _tensors(self, solve_log: SolveLog, context: Context) -> Results:
+        from algorithms.solver.fitting import as_stored
         from shards import solving
 
         reader, column_gains = Reader(self.weights), dict[str | None, np.ndarray]()
@@ -231,8 +238,8 @@ class FinishTask:
                 solved.weights[weight.name] = replace(quantized, scales=scales)
                 matrices[weight.name] = matrices[weight.name] / gains
             column_gains[site.producer] = solved.gains
-            yield from solving.site_tensors(site, solved, matrices, reader, findings)
-        yield from solving.plain_tensors(self.shard, reader, context.device.threads, findings)
+            yield from solving.site_tensors(site, solved, matrices, reader, solve_log)
+        yield from solving.plain_tensors(self.shard, reader, context.device.threads, solve_log)
 
 
 def _tiles_of(site: Site, tiles: Sequence[Tile]) -> list[Tile]:

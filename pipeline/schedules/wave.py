@@ -10,12 +10,12 @@ from pipeline.planning import costs
 from pipeline.planning.plan import Part, Plan
 from pipeline.schedules.shard_task import Pass, ShardTask
 from pipeline.storage.store import Arrays, Lane, Solutions
-from pipeline.workers.fleet import Cost
-from pipeline.workers.stage import Crew
+from pipeline.workers.executor import Executor
+from pipeline.workers.resources import Cost
 
 
 @dataclass(frozen=True)
-class Route:
+class LaneInput:
     """A lane, and the batches that enter it."""
 
     lane: Lane
@@ -28,18 +28,27 @@ class Route:
 
 
 def solve_shards(
-    plan: Plan, source: Source, solutions: Solutions, calibration: Route, references: Sequence[Route], crew: Crew
+    plan: Plan,
+    source: Source,
+    solutions: Solutions,
+    calibration: LaneInput,
+    references: Sequence[LaneInput],
+    executor: Executor,
 ) -> None:
     """`references` are rows whose last hidden states are to be kept."""
     parts, solved = plan.parts, solutions.spans()
     unsolved = {index for index, part in enumerate(parts) if part.shard.has_results and part.span not in solved}
     measuring = {index for index in unsolved if parts[index].shard.measures}
     calibrating = _must_run(parts, calibration, measuring, set())
-    referring = [(route, _must_run(parts, route, set(), {len(parts) - 1})) for route in references if route.batches]
+    referring = [
+        (lane_input, _must_run(parts, lane_input, set(), {len(parts) - 1}))
+        for lane_input in references
+        if lane_input.batches
+    ]
 
     tasks = []
     for index, part in enumerate(parts):
-        passes = [Pass(route.lane, False, True) for route, running in referring if index in running]
+        passes = [Pass(lane_input.lane, False, True) for lane_input, running in referring if index in running]
         tokens = plan.load.gate_tokens * len(passes) + plan.load.calibration_tokens * (index in calibrating)
         if index in calibrating:
             passes.append(Pass(calibration.lane, index in measuring, calibrating[index], calibration.fitted))
@@ -56,14 +65,14 @@ def solve_shards(
                 passes,
                 store,
                 all_tokens=calibration.fitted_tokens,
-                glimpses=source.glimpses,
+                quick_digests=source.quick_digests,
             )
-            if index in measuring and not part.shard.surveyed:
+            if index in measuring and not part.shard.peak_tracked:
                 task = replace(
                     task, halves=_halves(task, costs.handover_costs(part.shard, tokens, plan.load), calibration.lane)
                 )
             tasks.append(task)
-    crew.run("Quantizing" if unsolved else "Preparing", tasks, discard_input, has_input)
+    executor.run("Quantizing" if unsolved else "Preparing", tasks, discard_input, has_input)
 
 
 def _halves(task: ShardTask, halved: tuple[Cost, Cost], lane: Lane) -> tuple[ShardTask, ShardTask]:
@@ -84,7 +93,7 @@ def has_input(task: ShardTask) -> bool:
 
 
 def _must_run(
-    parts: Sequence[Part], route: Route, runners: Collection[int], readers: Collection[int]
+    parts: Sequence[Part], lane_input: LaneInput, runners: Collection[int], readers: Collection[int]
 ) -> dict[int, bool]:
     """The shards that must run a lane, and whether each hands its output on.
 
@@ -93,7 +102,7 @@ def _must_run(
     """
     if not runners and not readers:
         return {}
-    complete = route.lane.complete_cuts()
+    complete = lane_input.lane.complete_cuts()
     running: dict[int, bool] = {}
     wanted = False
     for index in reversed(range(len(parts))):
@@ -101,5 +110,5 @@ def _must_run(
             running[index] = wanted
         wanted = (index in running or index in readers) and parts[index].span.start not in complete
     if wanted:
-        route.lane.fill(route.batches)
+        lane_input.lane.fill(lane_input.batches)
     return running

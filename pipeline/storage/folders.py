@@ -11,37 +11,22 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
-from urllib.parse import unquote
 
 import numpy as np
 import xxhash
 
-from pipeline.output.report import File
+from pipeline.report import File
 from shards.errors import InputError
 
 PARTIAL = ".{}.partial"
 PARTIALS = PARTIAL.format("[0-9a-f]" * 32)
 HASHED_UP_TO = 2**28
-GLIMPSES = 64
+QUICK_DIGEST_SAMPLES = 64
 Chunks = Iterable[bytes | memoryview]
 
 
 def described(content: bytes) -> File:
     return File(bytes=len(content), xxh128=xxhash.xxh3_128_hexdigest(content))
-
-
-def open_folder(url: str) -> "Folder":
-    if "://" in url and not url.startswith("file://"):
-        from pipeline.storage.remote import RemoteFolder
-
-        return RemoteFolder.at(url)
-    path = unquote(url.removeprefix("file://")) if url.startswith("file://") else url
-    return LocalFolder(Path(os.path.abspath(os.path.expanduser(path))))  # noqa: PTH100, PTH111
-
-
-def locate(url: str) -> tuple["Folder", str]:
-    """A file's folder and name."""
-    return open_folder(url).split()
 
 
 class Folder(ABC):
@@ -80,7 +65,7 @@ class Folder(ABC):
         """Something that changes when the file does, and is quick to get."""
 
     @abstractmethod
-    def glimpse(self, name: str) -> str:
+    def quick_digest(self, name: str) -> str:
         """A weaker fingerprint, which is the same on every machine that has the same file."""
 
     @abstractmethod
@@ -206,11 +191,11 @@ class LocalFolder(Folder):
             return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         return self.describe(name).xxh128
 
-    def glimpse(self, name: str) -> str:
+    def quick_digest(self, name: str) -> str:
         digest = xxhash.xxh3_64()
         with self.open(name) as file:
             size = file.seek(0, os.SEEK_END)
-            for offset in range(0, size, size // GLIMPSES + 1):
+            for offset in range(0, size, size // QUICK_DIGEST_SAMPLES + 1):
                 file.seek(offset)
                 digest.update(file.read(256))
         return f"{size} {digest.hexdigest()}"

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import fsspec
 import numpy as np
 
-from algorithms.tiles import tiles
+from algorithms.compute.tiles import tiles
 from pipeline.errors import JobError
 from pipeline.redaction import redacted
 from pipeline.storage.folders import PARTIAL, Folder, LocalFolder
@@ -109,11 +109,11 @@ class RemoteFolder(Folder):
         return self.fingerprint(name)
 
     def fingerprint(self, name: str) -> str:
-        seen = self.glimpse(name)
+        seen = self.quick_digest(name)
         # With nothing to tell versions apart, no checkpoint may be reused.
         return f"{seen} {_process_token()}" if seen.endswith(" None") else seen
 
-    def glimpse(self, name: str) -> str:
+    def quick_digest(self, name: str) -> str:
         self._fs.invalidate_cache(self._full(name))  # the Hub's client keeps listings even when told not to
         info = self._call(name, lambda: self._fs.info(self._full(name)))
         return f"{info['size']} {next((info[key] for key in VERSION_KEYS if info.get(key)), None)}"

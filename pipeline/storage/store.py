@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from pipeline.data.batches import Row, Sample
-from pipeline.storage.folders import Folder, LocalFolder, open_folder
+from pipeline.storage.folders import Folder, LocalFolder
+from pipeline.storage.locations import open_folder
 from shards.errors import DamagedError
 from shards.readahead import ahead
-from shards.spec import Findings
+from shards.spec import SolveLog
 from shards.tensors import Stored
 
 FORMAT = "shardquant-1"
@@ -26,14 +26,11 @@ SEAL_BYTES = 8
 HEADER_BYTES = 128
 INNER_STORE = ".work"
 SHARD_FILE = re.compile(r"([0-9]+)-([0-9]+)\.(done|[0-9a-f]+\.bin)")
+Row = dict[str, np.ndarray]  # the values of one run of a model, by name
 
 
 def key_of(*parts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())[:24]
-
-
-def key_of_rows(rows: Sequence[Sample]) -> str:
-    return key_of([xxhash.xxh3_128_hexdigest(row.tobytes()) for row in rows])
 
 
 @dataclass(frozen=True)
@@ -123,7 +120,7 @@ def _header(fields: Any) -> list[bytes | memoryview]:
 @dataclass(frozen=True)
 class Solution:
     tensors: dict[str, Stored]
-    findings: Findings
+    solve_log: SolveLog
 
 
 @dataclass(frozen=True)
@@ -151,8 +148,8 @@ class Solutions:
         name, _ = self.folder.write(lambda digest: f"{span.start}-{span.stop}.{digest[:12]}.bin", content())
         return {"file": name, "tensors": places}
 
-    def mark(self, span: range, tensors: dict[str, Any], findings: Findings) -> None:
-        self.remember(_marker(span), tensors | {"findings": vars(findings)})
+    def mark(self, span: range, tensors: dict[str, Any], solve_log: SolveLog) -> None:
+        self.remember(_marker(span), tensors | {"findings": vars(solve_log)})
 
     def remember(self, name: str, content: Any) -> None:
         remember(self.folder, name, content)
@@ -171,7 +168,7 @@ class Solutions:
             key: Stored(key, np.dtype(np.uint8), (size,), size, marker["file"], offset, digest=digest)
             for key, (offset, size, digest) in marker["tensors"].items()
         }
-        return Solution(tensors, Findings(**marker["findings"]))
+        return Solution(tensors, SolveLog(**marker["findings"]))
 
     def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
         try:

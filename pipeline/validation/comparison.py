@@ -6,23 +6,23 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from algorithms.divergence import Divergence
-from algorithms.fidelity import Fidelity
-from pipeline.data.batches import IDS, NUMBERS, Row
+from algorithms.metrics.divergence import Divergence
+from algorithms.metrics.fidelity import Fidelity
+from pipeline.data.batches import IDS, NUMBERS
 from pipeline.output.stitched import Stitched
 from pipeline.planning import costs
 from pipeline.schedules.shard_task import Pass, ShardTask
-from pipeline.schedules.wave import Route
+from pipeline.schedules.wave import LaneInput
 from pipeline.storage.folders import Folder
-from pipeline.storage.store import Lane
+from pipeline.storage.store import Lane, Row
 from pipeline.workers.context import Context, arriving
-from pipeline.workers.fleet import Cost
-from pipeline.workers.stage import Crew
-from shards import comparing
-from shards.decoder import Decoder
-from shards.extraction import Extractor
+from pipeline.workers.executor import Executor
+from pipeline.workers.resources import Cost
+from shards.graph.subgraph import Extractor
+from shards.inference import predictions
+from shards.inputs.tensor_feeds import Signature
+from shards.inputs.token_feeds import Decoder
 from shards.runtime import Runner
-from shards.signature import Signature
 from shards.spec import Program, Shard
 from shards.tensors import Reader
 
@@ -66,18 +66,20 @@ class CompareTask:
                     ids, carried, output = rows[0][IDS], tuple(map(_activations, rows)), decoder.output
                     number = int(rows[0][NUMBERS][0])
                     if isinstance(decoder, Signature):
-                        results[number] = comparing.compare_last_shards(ids, runners, carried, output)
+                        results[number] = predictions.compare_last_shards(ids, runners, carried, output)
                     else:
-                        results[number] = comparing.compare_heads(ids[0], runners, carried, output, context.cpu.threads)
+                        results[number] = predictions.compare_heads(
+                            ids[0], runners, carried, output, context.cpu.threads
+                        )
         return results
 
 
-def compare_with(reference: Route, stitched: Stitched, crew: Crew, title: str) -> Any:
+def compare_with(reference: LaneInput, stitched: Stitched, executor: Executor, title: str) -> Any:
     """Gives a `Divergence` for a language model, and a `Fidelity` for any other."""
-    return reduce(add, compare_rows(reference, stitched, crew, title))
+    return reduce(add, compare_rows(reference, stitched, executor, title))
 
 
-def compare_rows(reference: Route, stitched: Stitched, crew: Crew, title: str) -> list[Any]:
+def compare_rows(reference: LaneInput, stitched: Stitched, executor: Executor, title: str) -> list[Any]:
     """As `compare_with`, for each row in turn."""
     plan = stitched.plan
     assert plan.decoder is not None
@@ -111,7 +113,7 @@ def compare_rows(reference: Route, stitched: Stitched, crew: Crew, title: str) -
         Head(head.shard.program, plan.decoder, stitched.source.folder, reference.lane),
         Head(quantized(head.shard), stitched.decoder, stitched.data_folder, lane),
     )
-    for share, cost in costs.comparison_shares(head.shard, plan.load, lane.batches, len(crew.pool.workers())):
+    for share, cost in costs.comparison_shares(head.shard, plan.load, lane.batches, len(executor.pool.workers())):
         tasks.append(CompareTask("the head", cost, head.span, *heads, share))
 
     def discard_input(task: ShardTask | CompareTask) -> None:
@@ -121,7 +123,7 @@ def compare_rows(reference: Route, stitched: Stitched, crew: Crew, title: str) -
     def has_input(task: ShardTask | CompareTask) -> bool:
         return lane.is_complete(task.span.start) and reference.lane.is_complete(head.span.start)
 
-    shares = crew.run(title, tasks, discard_input, has_input)[len(body) :]
+    shares = executor.run(title, tasks, discard_input, has_input)[len(body) :]
     lane.folder.remove_all()
     by_number = {number: result for share in shares for number, result in share.items()}
     return [by_number[number] for number in sorted(by_number)]

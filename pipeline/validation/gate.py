@@ -1,39 +1,37 @@
 """Validate the stitched files against the float model, on tokens that nothing was tuned on."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 import onnxruntime
 
-from algorithms.divergence import Divergence
-from algorithms.fidelity import Fidelity
+from algorithms.metrics.divergence import Divergence
+from algorithms.metrics.fidelity import Fidelity
 from pipeline.data.samples import GateSet, Samples, count_tokens
+from pipeline.job import Job
 from pipeline.models.source import TOKENIZER_FILE
-from pipeline.output.report import Outputs, Predictions, Validation, finite
 from pipeline.output.stitched import Stitched
-from pipeline.settings import Job
-from pipeline.storage.checkpoints import Checkpoints
-from pipeline.storage.store import Solution
+from pipeline.report import Outputs, Predictions, ShardCheck, Validation, finite
+from pipeline.schedules.wave import LaneInput
 from pipeline.validation import verdict
 from pipeline.validation.comparison import compare_rows
-from pipeline.validation.shard_checks import check_shards
 from pipeline.validation.verdict import Judged
 from pipeline.validation.whole_checks import WholeCheck, check_whole, float_steps
 from pipeline.workers import machine
-from pipeline.workers.stage import Crew
-from shards.signature import Signature
+from pipeline.workers.executor import Executor
+from shards.inputs.tensor_feeds import Signature
 
 MASK_TOKEN = re.compile(rb'"(\[MASK\]|<mask>)"')
 
 
 def validate(
-    job: Job, samples: Samples, stitched: Stitched, stored: Checkpoints, solved: Mapping[range, Solution], crew: Crew
+    job: Job, samples: Samples, stitched: Stitched, checks: list[ShardCheck], reference: LaneInput, executor: Executor
 ) -> Validation:
-    checks = check_shards(stitched, stored.solutions, solved, crew)
-    results = compare_rows(stored.reference, stitched, crew, "Validating")
-    whole = check_whole(stitched, samples.gate, crew)
+    """`checks` are those of its shards, and `reference` has the float model's hidden states."""
+    results = compare_rows(reference, stitched, executor, "Validating")
+    whole = check_whole(stitched, samples.gate, executor)
     if isinstance(stitched.decoder, Signature):
         total = sum(results, Fidelity())
         too_poor = verdict.on_outputs(job, stitched.decoder.output, total, whole.other_outputs)
@@ -44,7 +42,7 @@ def validate(
         figures = dict(_predictions(verdict.deciding(sets))) | {"sets": list(map(_predictions, sets))}
     failure = verdict.on_shards(checks) or too_poor
     if failure is None and verdict.steps_differ(whole.steps):
-        failure = verdict.on_steps(job, whole.steps, float_steps(stitched, samples.gate, crew))
+        failure = verdict.on_steps(job, whole.steps, float_steps(stitched, samples.gate, executor))
     return _validation(failure, whole, shard_checks=checks, **figures)
 
 

@@ -6,9 +6,9 @@ from itertools import takewhile
 import numpy as np
 
 from pipeline.models.source import TOKENIZER_FILE, Source
-from pipeline.output.report import Generation
-from shards.decoder import Decoder
+from pipeline.report import Generation
 from shards.errors import InputError
+from shards.inputs.token_feeds import Decoder
 
 PROMPTS = (
     "The three primary colours are",

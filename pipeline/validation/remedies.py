@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from algorithms.methods import METHODS
-from pipeline.settings import Job
+from algorithms.methods.registry import METHODS
+from pipeline.job import Job
 
 SOURCE = "The source is at fault, not the quantization: check its weights, its tokenizer and how it was exported"
 FINE_BLOCK = 32

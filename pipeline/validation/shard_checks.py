@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pipeline.output.report import ShardCheck, finite
 from pipeline.output.stitched import Stitched
 from pipeline.planning import costs
 from pipeline.planning.plan import Part
+from pipeline.report import ShardCheck, finite
 from pipeline.storage.folders import Folder
 from pipeline.storage.store import Solution, Solutions
 from pipeline.workers.context import Context
-from pipeline.workers.fleet import Cost
-from pipeline.workers.stage import Crew
-from shards import graph
-from shards.extraction import Extractor
-from shards.layout import layout
-from shards.probing import Probe, is_copy
+from pipeline.workers.executor import Executor
+from pipeline.workers.resources import Cost
+from shards.graph import onnx_graph
+from shards.graph.subgraph import Extractor
+from shards.inference.weight_probes import Probe, is_copy
 from shards.spec import result_key
 from shards.tensors import Reader, Stored
+from shards.weights.layout import layout
 
 TOLERANCE, FLOAT_NOISE = 0.1, 1e-7
 
@@ -51,12 +51,12 @@ class CheckTask:
 
 
 def check_shards(
-    stitched: Stitched, solutions: Solutions, solved: Mapping[range, Solution], crew: Crew
+    stitched: Stitched, solutions: Solutions, solved: Mapping[range, Solution], executor: Executor
 ) -> list[ShardCheck]:
     plan, extractor, initializers = stitched.plan, Extractor(stitched.view), stitched.view.graph.initializers
 
     def task_for(number: int, part: Part) -> CheckTask:
-        tensors, predicted = solved[part.span].tensors, solved[part.span].findings.predicted
+        tensors, predicted = solved[part.span].tensors, solved[part.span].solve_log.predicted
         weights = [weight for weight in part.shard.weights if not weight.experts and weight.label in predicted]
         probes = [
             Probe(w, extractor.extract(w.ends[:1], w.ends[1:]), tensors[result_key("witness", w.label)])
@@ -64,7 +64,7 @@ def check_shards(
         ]
         unprobed = tensors.keys() - {result_key(name, weight.label) for weight in weights for name in layout(weight)}
         copies = [
-            (graph.stored(initializers[name]), tensors[key])
+            (onnx_graph.stored(initializers[name]), tensors[key])
             for name, key in plan.result_keys.items()
             if key in unprobed and name in initializers
         ]
@@ -81,7 +81,7 @@ def check_shards(
         )
 
     parts = (part for part in plan.parts if part.shard.weights)
-    return crew.run("Checking", [task_for(number, part) for number, part in enumerate(parts)])
+    return executor.run("Checking", [task_for(number, part) for number, part in enumerate(parts)])
 
 
 def _mean(errors: Sequence[float]) -> float:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from algorithms.divergence import Divergence
-from algorithms.fidelity import Fidelity
+from algorithms.metrics.divergence import Divergence
+from algorithms.metrics.fidelity import Fidelity
 from pipeline.data.samples import GateSet, Samples, reads_like_text
-from pipeline.output.report import ShardCheck
-from pipeline.settings import MAX_KL, Job
+from pipeline.job import MAX_KL, Job
+from pipeline.report import ShardCheck
 from pipeline.validation import remedies
 
 # One model on one text should agree with itself. Rounding activations to int8 gives about a hundredth of this.

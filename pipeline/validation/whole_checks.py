@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from algorithms.divergence import Divergence
-from algorithms.fidelity import Fidelity, compare_outputs
+from algorithms.metrics.divergence import Divergence
+from algorithms.metrics.fidelity import Fidelity, compare_outputs
 from pipeline.data.samples import Rows
-from pipeline.output.report import Generation
 from pipeline.output.stitched import Stitched
 from pipeline.planning import costs
+from pipeline.report import Generation
 from pipeline.validation.prompts import Prompts
 from pipeline.validation.whole_tasks import ChainedModel, DecodeTask, Model, OutputsTask, PromptsTask, SavedModel
-from pipeline.workers.fleet import Cost
-from pipeline.workers.stage import Crew
-from shards.chaining import Chain
-from shards.signature import Signature
+from pipeline.workers.executor import Executor
+from pipeline.workers.resources import Cost
+from shards.inference.chained_model import Chain
+from shards.inputs.tensor_feeds import Signature
 
 LARGEST_FLOAT_SAMPLED = 2**30  # a larger float model is not loaded just to show its continuations
 SAMPLES = 4
@@ -34,44 +34,44 @@ class WholeCheck:
     other_outputs: dict[str, Fidelity] = field(default_factory=dict)  # the wave follows only the main one
 
 
-def check_whole(stitched: Stitched, rows: Rows, crew: Crew) -> WholeCheck:
-    cost, model = _quantized(stitched, crew)
+def check_whole(stitched: Stitched, rows: Rows, executor: Executor) -> WholeCheck:
+    cost, model = _quantized(stitched, executor)
     check = _check_outputs if isinstance(stitched.decoder, Signature) else _check_decoding
-    steps, generations, others = check(stitched, cost, model, rows, crew)
+    steps, generations, others = check(stitched, cost, model, rows, executor)
     note = "cached steps against a full pass" if steps.tokens else "ran from end to end, with no cache to step with"
     if isinstance(model, ChainedModel):
         note += ", shard by shard on an fp32 copy" if stitched.is_bf16 else ", shard by shard"
     return WholeCheck(note, steps, generations, others)
 
 
-def float_steps(stitched: Stitched, rows: Rows, crew: Crew) -> Divergence:
+def float_steps(stitched: Stitched, rows: Rows, executor: Executor) -> Divergence:
     """The float model's own steps, to tell whose fault it is when the quantized model's differ."""
-    cost, model = _original(stitched, crew)
+    cost, model = _original(stitched, executor)
     task: DecodeTask | OutputsTask
     if isinstance(stitched.decoder, Signature):
         task = OutputsTask("the float model", cost, model, _few(rows))
     else:
         task = DecodeTask("the float model", cost, model, max(rows, key=len), [])
-    ((steps, _),) = crew.run("Decoding", [task])
+    ((steps, _),) = executor.run("Decoding", [task])
     return steps
 
 
-def _check_decoding(stitched: Stitched, cost: Cost, model: Model, rows: Rows, crew: Crew) -> Results:
+def _check_decoding(stitched: Stitched, cost: Cost, model: Model, rows: Rows, executor: Executor) -> Results:
     prompts, float_bytes = Prompts(stitched.source, stitched.decoder), stitched.source.size
     # Continuations only illustrate, and shard by shard each of their tokens would read the whole model.
     prompted = prompts.rows if isinstance(model, SavedModel) else []
     tasks: list[DecodeTask | PromptsTask] = [DecodeTask("the whole model", cost, model, max(rows, key=len), prompted)]
-    if prompted and float_bytes <= LARGEST_FLOAT_SAMPLED and _loads_whole(stitched, float_bytes, crew):
-        tasks.append(PromptsTask("the float model", *_original(stitched, crew), prompted))
-    (steps, quantized), *original = crew.run("Decoding", tasks)
+    if prompted and float_bytes <= LARGEST_FLOAT_SAMPLED and _loads_whole(stitched, float_bytes, executor):
+        tasks.append(PromptsTask("the float model", *_original(stitched, executor), prompted))
+    (steps, quantized), *original = executor.run("Decoding", tasks)
     return steps, prompts.generations(original[0] if original else [], quantized), {}
 
 
-def _check_outputs(stitched: Stitched, cost: Cost, model: Model, rows: Rows, crew: Crew) -> Results:
+def _check_outputs(stitched: Stitched, cost: Cost, model: Model, rows: Rows, executor: Executor) -> Results:
     tasks = [OutputsTask("the whole model", cost, model, _few(rows))]
     if len(stitched.view.graph.outputs) > 1 + len(stitched.decoder.caches):
-        tasks.append(OutputsTask("the float model", *_original(stitched, crew), _few(rows)))
-    (steps, actual), *original = crew.run("Loading", tasks)
+        tasks.append(OutputsTask("the float model", *_original(stitched, executor), _few(rows)))
+    (steps, actual), *original = executor.run("Loading", tasks)
     others = {}
     if original:
         _, expected = original[0]
@@ -91,19 +91,19 @@ def _compare_others(expected: Outputs, actual: Outputs, main: str) -> dict[str, 
     return dict(totals)
 
 
-def _quantized(stitched: Stitched, crew: Crew) -> tuple[Cost, Model]:
+def _quantized(stitched: Stitched, executor: Executor) -> tuple[Cost, Model]:
     size = stitched.plan.output_bytes
-    if _loads_whole(stitched, size, crew):
+    if _loads_whole(stitched, size, executor):
         return costs.whole_model_cost(size), SavedModel(*stitched.whole, stitched.decoder, stitched.qdq_level)
     chains = _chains(stitched, stitched.load)
     cost = costs.chained_model_cost(size, stitched.plan.worker_bytes)
     return cost, ChainedModel(stitched.data_folder, chains, stitched.decoder)
 
 
-def _original(stitched: Stitched, crew: Crew) -> tuple[Cost, Model]:
+def _original(stitched: Stitched, executor: Executor) -> tuple[Cost, Model]:
     source, decoder = stitched.source, stitched.plan.decoder
     assert decoder is not None
-    if _loads_whole(stitched, source.size, crew):
+    if _loads_whole(stitched, source.size, executor):
         return costs.whole_model_cost(source.size), SavedModel(*source.whole, decoder, stitched.qdq_level)
     cost = costs.chained_model_cost(source.size, stitched.plan.worker_bytes)
     return cost, ChainedModel(source.folder, _chains(stitched, source.load), decoder)
@@ -114,7 +114,7 @@ def _chains(stitched: Stitched, load: Callable[[], list[ir.Model]]) -> list[Chai
     return [Chain.of(*copies, shard_bytes, stitched.qdq_level) for copies in zip(load(), load(), strict=True)]
 
 
-def _loads_whole(stitched: Stitched, model_bytes: int, crew: Crew) -> bool:
+def _loads_whole(stitched: Stitched, model_bytes: int, executor: Executor) -> bool:
     """A CPU has no bf16 kernels, and only shards are turned into fp32."""
-    largest = max((worker.memory for worker in crew.pool.workers()), default=crew.memory)
-    return not stitched.is_bf16 and costs.whole_model_cost(model_bytes).memory <= min(crew.memory, largest)
+    largest = max((worker.memory for worker in executor.pool.workers()), default=executor.memory)
+    return not stitched.is_bf16 and costs.whole_model_cost(model_bytes).memory <= min(executor.memory, largest)

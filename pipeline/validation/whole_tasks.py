@@ -7,15 +7,15 @@ from itertools import islice
 
 import numpy as np
 
-from algorithms.divergence import Divergence, compare
+from algorithms.metrics.divergence import Divergence, compare
 from pipeline.storage.folders import Folder
 from pipeline.workers.context import Context
-from pipeline.workers.fleet import Cost
-from shards.chaining import Chain, ChainSession
-from shards.comparing import decode_divergence
-from shards.decoder import Decoder
+from pipeline.workers.resources import Cost
 from shards.errors import RefusedError
-from shards.whole import WholeModel
+from shards.inference.chained_model import Chain, ChainSession
+from shards.inference.predictions import decode_divergence
+from shards.inference.whole_model import WholeModel
+from shards.inputs.token_feeds import Decoder
 
 GENERATED_TOKENS = 12
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
-from algorithms.device import Device
-from pipeline.data.batches import Row
-from pipeline.storage.store import Lane
+from algorithms.compute.device import Device
+from pipeline.storage.store import Lane, Row
 from pipeline.workers.scheduler import CancelledError
 from shards.readahead import ahead
 

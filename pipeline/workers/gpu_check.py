@@ -7,24 +7,24 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from algorithms import gptq
-from algorithms.device import Device
-from algorithms.gram import Gram
-from algorithms.grid import Grid
+from algorithms.compute.device import Device
+from algorithms.grids.grid import Grid
+from algorithms.methods import gptq
+from algorithms.statistics.hessian import Hessian
 
 # Hidden and intermediate widths.
 LAYERS = {"tiny": (64, 96), "8b": (4096, 14336), "70b": (8192, 28672)}
 GRID = Grid(4, 32, False, np.dtype(np.float16))
 SAMPLED = 256  # rows and columns of the results that are compared
-GRAM_TOLERANCE = 1e-5  # TF32 would miss it tenfold
+HESSIAN_TOLERANCE = 1e-5  # TF32 would miss it tenfold
 ERROR_TOLERANCE = 0.02  # codes can differ after a near tie, but not the error that they leave
 
 
 @dataclass(frozen=True)
 class Outcome:
-    gram_seconds: float
+    hessian_seconds: float
     solve_seconds: float
-    gram_rows: np.ndarray
+    hessian_rows: np.ndarray
     error: float
 
 
@@ -35,19 +35,23 @@ class Comparison:
     gpu: Outcome
 
     @property
-    def gram_difference(self) -> float:
-        return float(np.linalg.norm(self.gpu.gram_rows - self.cpu.gram_rows) / np.linalg.norm(self.cpu.gram_rows))
+    def hessian_difference(self) -> float:
+        return float(
+            np.linalg.norm(self.gpu.hessian_rows - self.cpu.hessian_rows) / np.linalg.norm(self.cpu.hessian_rows)
+        )
 
     @property
     def agrees(self) -> bool:
-        return self.gram_difference < GRAM_TOLERANCE and abs(self.gpu.error / self.cpu.error - 1) < ERROR_TOLERANCE
+        return (
+            self.hessian_difference < HESSIAN_TOLERANCE and abs(self.gpu.error / self.cpu.error - 1) < ERROR_TOLERANCE
+        )
 
     def __str__(self) -> str:
         cpu, gpu = self.cpu, self.gpu
         return (
-            f"{self.label}: Gram {cpu.gram_seconds:.3f} s on the CPU, {gpu.gram_seconds:.3f} s on the GPU, apart by "
-            f"{self.gram_difference:.0e}; solve {cpu.solve_seconds:.3f} s, {gpu.solve_seconds:.3f} s, leaving errors "
-            f"of {cpu.error:.5f}, {gpu.error:.5f}: {'agrees' if self.agrees else 'DIFFERS'}"
+            f"{self.label}: Hessian {cpu.hessian_seconds:.3f} s on the CPU, {gpu.hessian_seconds:.3f} s on the GPU, "
+            f"apart by {self.hessian_difference:.0e}; solve {cpu.solve_seconds:.3f} s, {gpu.solve_seconds:.3f} s, "
+            f"leaving errors of {cpu.error:.5f}, {gpu.error:.5f}: {'agrees' if self.agrees else 'DIFFERS'}"
         )
 
 
@@ -68,14 +72,14 @@ def compare_layer(size: str, gpu: Device, tokens: int) -> Iterator[Comparison]:
 
 
 def _solve(X: np.ndarray, W: np.ndarray, device: Device) -> Outcome:
-    gram, activations = Gram(len(W), device), device.xp.asarray(X)
+    hessian, activations = Hessian(len(W), device), device.xp.asarray(X)
     device.synchronize()
     started = time.perf_counter()
-    gram.add(activations, [len(X)])
-    last_rows = device.to_host(gram.H[-SAMPLED:])
+    hessian.add(activations, [len(X)])
+    last_rows = device.to_host(hessian.H[-SAMPLED:])
     summed = time.perf_counter()
-    gains = gptq.gains(gram, [W], GRID)
-    result = gptq.Solver(gram, gains, GRID.block_size, device, polishes=True).quantize(W, GRID, pull=W)
+    gains = gptq.gains(hessian, [W], GRID)
+    result = gptq.Solver(hessian, gains, GRID.block_size, device, polishes=True).quantize(W, GRID, cross_term=W)
     solved = time.perf_counter()
 
     rounded = result[:SAMPLED].values(len(W)) / gains[:, None]

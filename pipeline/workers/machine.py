@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from algorithms.device import Device
-from pipeline.workers.fleet import Node
+from algorithms.compute.device import Device
+from pipeline.workers.resources import Node
 from shards.errors import GPU_REMEDY, InputError
 
 CGROUP, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -23,7 +23,7 @@ def this_node(device: str) -> Node:
 
 def open_gpu(threads: int) -> Device:
     try:
-        from algorithms.cuda import CudaDevice
+        from algorithms.compute.cuda import CudaDevice
 
         return CudaDevice(threads)
     except Exception as error:  # missing packages, libraries and drivers each have their own class

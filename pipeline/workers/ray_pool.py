@@ -15,30 +15,30 @@ import ray
 from ray.autoscaler.sdk import request_resources
 from threadpoolctl import threadpool_limits
 
-from algorithms.device import Device
+from algorithms.compute.device import Device
 from pipeline import version
 from pipeline.errors import JobError
 from pipeline.redaction import redacted
 from pipeline.storage.folders import Folder
 from pipeline.workers import machine, speed
 from pipeline.workers.context import Context
-from pipeline.workers.fleet import Node, Staffing, Worker
+from pipeline.workers.resources import Node, Worker, WorkerPolicy
 from pipeline.workers.scheduler import PATIENCE, CrashedError, LostError
 from shards.errors import InputError
-from shards.sessions import byte_product
+from shards.inference.sessions import byte_product
 
 NODE_ID = "ray.io/node-id"
 GATHERING = 20  # seconds that the first worker waits for the others, lest a slow one lead the wave
 SCALING = 600  # seconds that a job waits for the last of the nodes that it asked for
 FAILED_STARTS_ALLOWED = 3
-Visible = list[tuple[Folder, dict[str, str]]]  # files' glimpses, by folder and name
+Visible = list[tuple[Folder, dict[str, str]]]  # files' quick digests, by folder and name
 
 
 class Agent:
     """Runs in the actor's process, one task at a time."""
 
     def __init__(self, threads: int, gpu: bool) -> None:
-        threadpool_limits(1)  # `algorithms.tiles` says why
+        threadpool_limits(1)  # `algorithms.compute.tiles` says why
         self._threads, self._gpu = threads, gpu
         self._device = Device(threads, byte_product())
         self._contexts: dict[int, Context] = {}
@@ -70,7 +70,7 @@ class Agent:
 
 
 @dataclass
-class Seat:
+class Slot:
     node_id: str
     node: Node
     threads: int
@@ -146,11 +146,11 @@ def _inspection(expected: str, visible: Visible) -> Callable[[], str | None]:
         except ImportError as error:
             return f"cannot import shardquant {expected} ({error}). Install it, or submit with its runtime-env.yaml."
         remedy = "Use object storage such as s3://, or a disk that all nodes mount."
-        for folder, glimpses in pickle.loads(pickled):
-            for name, glimpse in glimpses.items():
+        for folder, quick_digests in pickle.loads(pickled):
+            for name, quick_digest in quick_digests.items():
                 if folder.size(name) is None:
                     return f"cannot see {folder.label()}. {remedy}"
-                if folder.glimpse(name) != glimpse:
+                if folder.quick_digest(name) != quick_digest:
                     return f"has another file than the driver at {folder.label(name)}. {remedy}"
         return None
 
@@ -158,15 +158,15 @@ def _inspection(expected: str, visible: Visible) -> Callable[[], str | None]:
 
 
 class RayPool:
-    def __init__(self, staffing: Staffing, visible: Visible, say: Callable[[str], None]) -> None:
-        self._staffing = staffing
+    def __init__(self, policy: WorkerPolicy, visible: Visible, say: Callable[[str], None]) -> None:
+        self._policy = policy
         self._say = say
         retried = ray.remote(num_cpus=0, max_retries=FAILED_STARTS_ALLOWED, retry_exceptions=True)
         self._inspect = retried(_inspection(version.build(), visible))
         self._inspections: dict[str, Any] = {}
         self._unfit: dict[str, str] = {}
-        self._seats: list[Seat] = []
-        self._hired = 0
+        self._slots: list[Slot] = []
+        self._admitted = 0
 
     def gather(self) -> None:
         """Inspect the nodes that are there now, and give their workers time to start."""
@@ -176,7 +176,7 @@ class RayPool:
             self._update()
             if self._unfit:
                 raise InputError(next(iter(self._unfit.values())))
-            ready = [seat.worker is not None for seat in self._seats]
+            ready = [slot.worker is not None for slot in self._slots]
             first_ready = first_ready or (time.monotonic() if any(ready) else None)
             late = first_ready is not None and time.monotonic() - first_ready > GATHERING
             if late or time.monotonic() > deadline or (first_ready and all(ready) and not self._inspections):
@@ -188,65 +188,65 @@ class RayPool:
         self._update()
         for problem in list(self._unfit.values())[known:]:
             self._say(f"Left out: {problem}")
-        return [seat.worker for seat in self._seats if seat.worker]
+        return [slot.worker for slot in self._slots if slot.worker]
 
     def start(self, worker: Worker, task: Any) -> None:
-        seat = self._seat(worker)
-        seat.tasks_given += 1
-        seat.running = seat.actor.run.remote(seat.tasks_given, task)
+        slot = self._slot(worker)
+        slot.tasks_given += 1
+        slot.running = slot.actor.run.remote(slot.tasks_given, task)
 
     def cancel(self, worker: Worker) -> None:
-        seat = self._seat(worker)
-        seat.actor.cancel.remote(seat.tasks_given)
+        slot = self._slot(worker)
+        slot.actor.cancel.remote(slot.tasks_given)
 
     def wait(self) -> list[tuple[Worker, Any]]:
         self._update()
         self._pause(1)
-        ended = [seat for seat in self._seats if seat.running and _is_ready(seat.running)]
-        return [(seat.worker, self._outcome(seat)) for seat in ended if seat.worker]
+        ended = [slot for slot in self._slots if slot.running and _is_ready(slot.running)]
+        return [(slot.worker, self._outcome(slot)) for slot in ended if slot.worker]
 
     def close(self) -> None:
-        for seat in self._seats:
-            ray.kill(seat.actor)
+        for slot in self._slots:
+            ray.kill(slot.actor)
 
-    def _seat(self, worker: Worker) -> Seat:
-        return next(seat for seat in self._seats if seat.worker == worker)
+    def _slot(self, worker: Worker) -> Slot:
+        return next(slot for slot in self._slots if slot.worker == worker)
 
     def _pause(self, seconds: float) -> None:
-        awaited = [*self._inspections.values(), *(r for s in self._seats if (r := s.running or s.starting))]
+        awaited = [*self._inspections.values(), *(r for s in self._slots if (r := s.running or s.starting))]
         if awaited:
             ray.wait(awaited, timeout=seconds)
         else:
             time.sleep(seconds)
 
-    def _outcome(self, seat: Seat) -> Any:
-        reference, seat.running = seat.running, None
+    def _outcome(self, slot: Slot) -> Any:
+        reference, slot.running = slot.running, None
         try:
             return ray.get(reference)
         except ray.exceptions.RayTaskError as error:
             return error  # the task or its outcome could not be sent
         except ray.exceptions.RayError as error:
             # Ray takes seconds to notice a dead node, so its idle workers must prove themselves again too.
-            for other in self._seats:
-                if other.node_id == seat.node_id and other.worker and not other.running:
-                    self._employ(other)
+            for other in self._slots:
+                if other.node_id == slot.node_id and other.worker and not other.running:
+                    self._start_actor(other)
             if isinstance(error, ray.exceptions.OutOfMemoryError) or "running low on memory" in str(error):
                 return MemoryError()
-            return CrashedError() if seat.node_id in live_nodes() else LostError()
+            return CrashedError() if slot.node_id in live_nodes() else LostError()
 
     def _update(self) -> None:
         nodes = live_nodes()
-        # A busy seat on a dead node stays until Ray has failed its task.
-        self._seats = [seat for seat in self._seats if seat.node_id in nodes or seat.running]
+        # A busy slot on a dead node stays until Ray has failed its task.
+        self._slots = [slot for slot in self._slots if slot.node_id in nodes or slot.running]
         self._inspections = {node_id: ref for node_id, ref in self._inspections.items() if node_id in nodes}
         for node_id, node in nodes.items():
-            if node_id in self._unfit or any(seat.node_id == node_id for seat in self._seats):
+            if node_id in self._unfit or any(slot.node_id == node_id for slot in self._slots):
                 continue
-            node = node if self._staffing.use_gpus else replace(node, gpus=0)
-            shares = self._staffing.threads_on(node, hired=len(self._seats))
+            node = node if self._policy.use_gpus else replace(node, gpus=0)
+            shares = self._policy.threads_on(node, started_elsewhere=len(self._slots))
             if shares:
                 self._inspections[node_id] = self._inspect.options(label_selector={NODE_ID: node_id}).remote()
-            self._seats += [self._employ(Seat(node_id, node, threads)) for threads in shares]
+            self._slots += [self._start_actor(Slot(node_id, node, threads)) for threads in shares]
         for node_id in [node_id for node_id, reference in self._inspections.items() if _is_ready(reference)]:
             try:
                 problem = ray.get(self._inspections.pop(node_id))
@@ -254,40 +254,40 @@ class RayPool:
                 problem = f"cannot work ({_last_line(error)})" if node_id in live_nodes() else None
             if problem:
                 self._dismiss(node_id, f"The node {nodes[node_id].name} {problem}")
-        for seat in self._seats:
-            if seat.starting and seat.node_id not in self._inspections and _is_ready(seat.starting):
-                self._admit(seat)
+        for slot in self._slots:
+            if slot.starting and slot.node_id not in self._inspections and _is_ready(slot.starting):
+                self._admit(slot)
 
-    def _employ(self, seat: Seat) -> Seat:
-        if seat.actor:
-            ray.kill(seat.actor)
-        resources = {"num_cpus": seat.threads, "num_gpus": min(1, seat.node.gpus)}
-        remote = ray.remote(Agent).options(max_concurrency=2, label_selector={NODE_ID: seat.node_id}, **resources)
-        seat.actor = remote.remote(seat.threads, seat.node.gpus > 0)
-        seat.starting, seat.worker = seat.actor.prepare.remote(), None
-        return seat
+    def _start_actor(self, slot: Slot) -> Slot:
+        if slot.actor:
+            ray.kill(slot.actor)
+        resources = {"num_cpus": slot.threads, "num_gpus": min(1, slot.node.gpus)}
+        remote = ray.remote(Agent).options(max_concurrency=2, label_selector={NODE_ID: slot.node_id}, **resources)
+        slot.actor = remote.remote(slot.threads, slot.node.gpus > 0)
+        slot.starting, slot.worker = slot.actor.prepare.remote(), None
+        return slot
 
-    def _admit(self, seat: Seat) -> None:
+    def _admit(self, slot: Slot) -> None:
         try:
-            speeds = ray.get(seat.starting)
+            speeds = ray.get(slot.starting)
         except ray.exceptions.RayError as error:
-            seat.failed_starts += 1
-            if isinstance(error, InputError) or seat.failed_starts > FAILED_STARTS_ALLOWED:
-                self._dismiss(seat.node_id, f"The node {seat.node.name} cannot start a worker: {_last_line(error)}")
+            slot.failed_starts += 1
+            if isinstance(error, InputError) or slot.failed_starts > FAILED_STARTS_ALLOWED:
+                self._dismiss(slot.node_id, f"The node {slot.node.name} cannot start a worker: {_last_line(error)}")
             else:
-                self._employ(seat)
+                self._start_actor(slot)
             return
-        self._hired += 1
-        name = f"worker {self._hired} on {seat.node.name}"
-        seat.starting, seat.failed_starts = None, 0
-        seat.worker = Worker(name, seat.threads, seat.node.memory, *speeds)
+        self._admitted += 1
+        name = f"worker {self._admitted} on {slot.node.name}"
+        slot.starting, slot.failed_starts = None, 0
+        slot.worker = Worker(name, slot.threads, slot.node.memory, *speeds)
 
     def _dismiss(self, node_id: str, problem: str) -> None:
         self._unfit[node_id] = problem
-        for seat in self._seats:
-            if seat.node_id == node_id and not seat.worker:
-                ray.kill(seat.actor)
-        self._seats = [seat for seat in self._seats if seat.node_id != node_id or seat.worker]
+        for slot in self._slots:
+            if slot.node_id == node_id and not slot.worker:
+                ray.kill(slot.actor)
+        self._slots = [slot for slot in self._slots if slot.node_id != node_id or slot.worker]
 
 
 def _is_ready(reference: Any) -> bool:
@@ -299,8 +299,8 @@ def _last_line(error: Exception) -> str:
 
 
 @contextmanager
-def ray_pool(staffing: Staffing, visible: Visible, say: Callable[[str], None]) -> Iterator[RayPool]:
-    pool = RayPool(staffing, visible, say)
+def ray_pool(policy: WorkerPolicy, visible: Visible, say: Callable[[str], None]) -> Iterator[RayPool]:
+    pool = RayPool(policy, visible, say)
     try:
         pool.gather()
         yield pool

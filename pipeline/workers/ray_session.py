@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from pipeline.redaction import redacted
 from pipeline.version import build
-from pipeline.workers.fleet import Node
+from pipeline.workers.resources import Node
 from shards.errors import InputError
 
 OBJECT_STORE_BYTES = 100 * 2**20  # only descriptions of tasks pass through it

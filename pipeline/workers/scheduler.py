@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from pipeline import units
 from pipeline.errors import JobError
-from pipeline.workers.fleet import Cost, Worker
+from pipeline.workers.resources import Cost, Worker
 
 CRASHES_ALLOWED = 3
 LOSSES_ALLOWED = 20
@@ -137,12 +137,12 @@ class Scheduler:
     def _dispatch(self) -> None:
         workers = self._pool.workers()
         for index in self._wave(self._pending):
-            crew = self._crew(self._tasks[index], workers)
-            worker = next((worker for worker in crew if worker not in self._running), None)
+            leaders = self._leaders(self._tasks[index], workers)
+            worker = next((worker for worker in leaders if worker not in self._running), None)
             if worker is None:
-                self._make_room(index, crew)
+                self._make_room(index, leaders)
                 break
-            self._offer_solve(index, worker, crew, workers)
+            self._offer_solve(index, worker, leaders, workers)
             self._start(index, worker)
         for index in [index for index in self._pending if not self._tasks[index].in_wave]:
             if all(worker in self._running for worker in workers):
@@ -156,28 +156,28 @@ class Scheduler:
         self._pending.remove(index)
         self._running[worker], self._started[worker] = index, time.monotonic()
 
-    def _offer_solve(self, index: int, worker: Worker, crew: Sequence[Worker], workers: Sequence[Worker]) -> None:
-        """Leave a task's solve to a worker outside the crew, if that frees `worker` sooner and ends in time."""
+    def _offer_solve(self, index: int, worker: Worker, leaders: Sequence[Worker], workers: Sequence[Worker]) -> None:
+        """Leave a task's solve to a worker outside the leaders, if that frees `worker` sooner and ends in time."""
         task = self._tasks[index]
         halves = getattr(task, "halves", None)
         if not halves or worker.seconds(halves[0].cost) >= worker.seconds(task.cost):
             return
-        # What the crew has left once this shard is calibrated, at the very least.
-        ahead = (len(self._wave(self._pending)) // len(crew) - 1) * crew[0].seconds(halves[0].cost)
-        spare = [w for w in self._by_speed(halves[1], workers) if w not in crew and w not in self._running]
+        # What the leaders have left once this shard is calibrated, at the very least.
+        ahead = (len(self._wave(self._pending)) // len(leaders) - 1) * leaders[0].seconds(halves[0].cost)
+        spare = [w for w in self._by_speed(halves[1], workers) if w not in leaders and w not in self._running]
         if sum(w.seconds(halves[1].cost) <= ahead for w in spare) > len(self._second_halves):
             self._tasks[index], self._second_halves[index] = halves
 
-    def _make_room(self, index: int, crew: Sequence[Worker]) -> None:
-        """Cancel the highest task that waits on this one. With no crew, that goes on until none is left to wait."""
+    def _make_room(self, index: int, leaders: Sequence[Worker]) -> None:
+        """Cancel the highest task that waits on this one. With no leaders, that goes on until none is left to wait."""
         later = [other for other in self._wave([*self._running.values()]) if other > index]
-        waiting = [worker for worker in crew or self._running if self._running[worker] in later]
+        waiting = [worker for worker in leaders or self._running if self._running[worker] in later]
         if waiting and not self._cancelling:
             highest = max(waiting, key=self._running.__getitem__)
             self._cancelling.add(highest)
             self._pool.cancel(highest)
 
-    def _crew(self, task: Task, workers: Sequence[Worker]) -> list[Worker]:
+    def _leaders(self, task: Task, workers: Sequence[Worker]) -> list[Worker]:
         """The fastest workers, as many as end the wave soonest when it moves at the pace of the slowest of them."""
         able = self._by_speed(task, workers)
         left = len(self._wave([*self._pending, *self._running.values()]))

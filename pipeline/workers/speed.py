@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from algorithms.device import CPU, Device
-from shards.sessions import matrix_product
+from algorithms.compute.device import CPU, Device
+from shards.inference.sessions import matrix_product
 
 PROBE_SIZES = {"cpu": 512, "cuda": 4096}
 

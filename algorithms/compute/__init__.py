@@ -1,0 +1,1 @@
+"""Where the arithmetic runs: threads, compiled loops and the GPU."""

@@ -1,0 +1,1 @@
+"""The integers that weights are rounded to."""

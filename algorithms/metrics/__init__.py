@@ -1,0 +1,1 @@
+"""How far a result is from its float original."""

@@ -1,0 +1,1 @@
+"""Quantized activations: which nodes take them, and their rewrite."""

@@ -1,0 +1,1 @@
+"""Reading, walking and editing an ONNX graph without its weights."""

@@ -1,0 +1,1 @@
+"""Running models from end to end, and comparing what they give."""

@@ -1,0 +1,1 @@
+"""What a graph's inputs mean, and how each is fed."""

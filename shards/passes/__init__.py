@@ -1,0 +1,1 @@
+"""Changes to a whole graph that keep what it computes."""

@@ -1,0 +1,1 @@
+"""Weight-only quantization: how a weight is stored, and the nodes that read it."""
