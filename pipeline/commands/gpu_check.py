@@ -1,5 +1,7 @@
 """`shardquant gpu-check`."""
 
+from itertools import chain
+
 import click
 
 import pipeline
@@ -11,12 +13,12 @@ import pipeline
 def gpu_check(sizes: tuple[str, ...], tokens: int) -> None:
     """Check and time the GPU's maths against the CPU's, at the layer SIZES of 8b and 70b models. Needs no Ray."""
     from pipeline.workers import machine
-    from pipeline.workers.gpu_check import compare_layer
+    from pipeline.workers.gpu_check import compare_layer, compare_recipes
 
     gpu, agreed = machine.open_gpu(machine.cores()), True
-    for size in sizes or ("8b", "70b"):
-        for comparison in compare_layer(size, gpu, tokens):
-            click.echo(comparison)
-            agreed &= comparison.agrees
+    layers = (compare_layer(size, gpu, tokens) for size in sizes or ("8b", "70b"))
+    for comparison in chain(compare_recipes(gpu), *layers):
+        click.echo(comparison)
+        agreed &= comparison.agrees
     if not agreed:
         raise pipeline.JobError("The GPU's results differ from the CPU's. Use --device cpu.")

@@ -32,7 +32,7 @@ def simulated_check():
 
 
 def test_the_simulated_gpu_agrees_with_the_cpu(simulated_check):
-    assert simulated_check.count(": agrees") == 2
+    assert simulated_check.count(": agrees") == 10
 
 
 def test_what_the_check_imports_is_python_3_12(simulated_check):
