@@ -11,9 +11,9 @@ from algorithms.compute.device import Device
 from benchmarks.standard import PEERS, SMALL_CHECKPOINT
 from pipeline.data.tokens import Tokenization
 from pipeline.evaluation.exam import set_exam
+from pipeline.models.feeders import token_feeder_of
 from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
-from pipeline.planning.plan import decoder_of
 from pipeline.workers import machine
 from shards import views
 from shards.inference.multiple_choice import log_likelihoods
@@ -41,7 +41,7 @@ def main() -> None:
     theirs = np.array([row["scores"] for row in rows])
 
     source = open_source(*find_model(options.model)[:2])
-    decoder = decoder_of(views.flat_view(source.load()), source)
+    decoder = token_feeder_of(views.flat_view(source.load()), source)
     tokenization = Tokenization(source, decoder, None, None)
     exam = set_exam(options.questions, options.shots, None, tokenization, decoder)
     with source.folder.on_disk(source.graphs | source.data_sizes) as folder:

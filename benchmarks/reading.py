@@ -18,8 +18,8 @@ from pipeline.data.samples import choose_samples
 from pipeline.models.source import open_source
 job = Job(sys.argv[1], "unused", sys.argv[2], samples=16)
 source = open_source(*find_model(job.model)[:2])
-planner, started = Planner(job, source), time.perf_counter()
-choose_samples(job, source, planner.decoder, planner.vocabulary, True)
+analysis, started = analyse(job, source), time.perf_counter()
+choose_samples(job, source, analysis.feeder, analysis.inventory.vocabulary, True)
 print(f"{time.perf_counter() - started:.2f}")
 time.sleep(0.2)
 """

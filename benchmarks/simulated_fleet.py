@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.measure import LIKE_FOR_LIKE, SHARDQUANT, fresh, measure
-from pipeline.planning.simulation import SimulatedTask, simulate
+from pipeline.planning.simulation import SimulatedWaveTask, simulate
 from pipeline.workers.resources import EFFICIENCY, Cost, Worker
 
 LAYERS, BATCHES = 80, 128
@@ -33,7 +33,7 @@ def main() -> None:
     seconds = BATCHES * batch + (one - batch)
     print(f"measured for one layer on one core: {batch:.4f} s a batch, {one - batch:.4f} s to load and solve")
 
-    layers = [SimulatedTask(Cost(0, flops=seconds * EFFICIENCY * 1e9), BATCHES, BATCHES * batch / seconds)] * LAYERS
+    layers = [SimulatedWaveTask(Cost(0, flops=seconds * EFFICIENCY * 1e9), BATCHES, BATCHES * batch / seconds)] * LAYERS
     worker = Worker("", threads=1, memory=0, gflops=1)
     slow = replace(worker, name="slow", gflops=1 / SLOWNESS)
     fleets = {count: [replace(worker, name=str(index)) for index in range(count)] for count in range(1, LAYERS + 1)}

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import onnx_ir as ir
-
 from algorithms.metrics.divergence import Divergence
 from pipeline.choices import accuracy_tuning
 from pipeline.choices.operator_sensitivity import operators_by_harm
@@ -19,11 +17,10 @@ from pipeline.models.source import Source
 from pipeline.output import reporting
 from pipeline.output.stitch import stitch
 from pipeline.output.stitched import Stitched
-from pipeline.planning.costs import Workload
 from pipeline.planning.mixed_precision import Mixer, Widths
 from pipeline.planning.naming import Naming
-from pipeline.planning.plan import Plan, Planner
-from pipeline.report import Mix, Report, Tuning, Validation, finite
+from pipeline.planning.plan import Plan, cut, rewrite
+from pipeline.report import AccuracyTuning, FloatWeight, Mix, Report, Validation, finite
 from pipeline.schedules.checkpoints import Checkpoints
 from pipeline.schedules.sequential import SequentialSchedule
 from pipeline.schedules.wave import solve_shards
@@ -64,7 +61,7 @@ class Choice:
     solved: SolvedModel
     stitched: Stitched
     mix: Mix | None = None
-    tuning: Tuning | None = None
+    tuning: AccuracyTuning | None = None
     missed: Validation | None = None  # in place of the gate's, if no trial met the job's target
 
 
@@ -72,30 +69,29 @@ class Choice:
 class Builder:
     job: Job
     source: Source
-    planner: Planner
+    plan: Plan
     samples: Samples
     naming: Naming
-    stored: Checkpoints
+    checkpoints: Checkpoints
     tuner: accuracy_tuning.Tuner
-    load: Workload
     shard_memory: int  # what shards are cut to fit
     stacked: bool  # whether calibration rows of one length run together
     executor: Executor
     _staged: Stitched | None = field(init=False, default=None)  # the one model that the staging folder holds
 
-    def build(self, plan: Plan, resumed: Collection[range], started: float) -> Report:
+    def build(self, resumed: Collection[range], started: float) -> Report:
         """Leaves the model in the staging folder. The report lists its files, but not yet their companions."""
-        choice = self._choose(plan, self._solve(plan))
+        choice = self._choose(self._solve(self.plan))
         job, stitched, solved = self.job, choice.stitched, choice.solved
         validation = choice.missed
         if job.validate and validation is None:
             checks = check_shards(stitched, solved.solutions, solved.shards, self.executor)
-            validation = gate.validate(job, self.samples, stitched, checks, self.stored.reference, self.executor)
+            validation = gate.validate(job, self.samples, stitched, checks, self.checkpoints.reference, self.executor)
         status = reporting.status_of(validation)
-        peaks = {} if self.planner.makes_fp16 else solved.log.peaks
+        peaks = {} if self.plan.analysis.makes_fp16 else solved.log.peaks
         return Report(
             shardquant=__version__,
-            job_key=self.stored.job_key,
+            job_key=self.checkpoints.job_key,
             status=status,
             settings=reporting.settings_of(job),
             source_bytes=self.source.size,
@@ -105,35 +101,32 @@ class Builder:
             tuning=reporting.tokens_of(self.samples.tuning),
             validation=validation,
             shards=reporting.shard_results(stitched.plan, solved.shards, resumed),
-            float_weights=stitched.plan.float_weights,
-            activations=reporting.activations_of(job, stitched.plan, solved.log),
+            float_weights=[FloatWeight(**vars(weight)) for weight in stitched.rewritten.float_weights],
+            activations=reporting.activations_of(stitched.plan, stitched.rewritten.activations, solved.log),
             mix=choice.mix,
             accuracy_tuning=choice.tuning,
-            timeline=self.executor.timeline.shifts,
+            timeline=self.executor.timeline.spans,
             kept_in_fp32=stitched.kept_in_fp32,
             fp16_overflows={name: peak for name, peak in peaks.items() if peak and peak > OVERFLOW},
             files={} if status == "failed" else dict(stitched.files),
         )
 
-    def _choose(self, plan: Plan, solved: SolvedModel) -> Choice:
-        if self.planner.mixer:
-            return self._mix_widths(self.planner.mixer, plan, solved)
+    def _choose(self, solved: SolvedModel) -> Choice:
+        if mixer := self.plan.analysis.mixer:
+            return self._mix_widths(mixer, solved)
         if self.job.tuned:
             return self._tune_accuracy(solved)
-        if self.planner.scheme:  # its graph needs the activations' ranges
-            plan = self._plan_with_floats(solved, ())
-        return Choice(solved, self._stitch(plan, solved))
+        return Choice(solved, self._stitch(self.plan, solved))
 
-    def _mix_widths(self, mixer: Mixer, plan: Plan, candidates: SolvedModel) -> Choice:
+    def _mix_widths(self, mixer: Mixer, candidates: SolvedModel) -> Choice:
         """The tuning rows are run only if there is a target to meet."""
         totals: dict[str, Divergence] = {}
         latest: dict[str, Stitched] = {}
 
         def stitch_candidates(widths: Widths) -> Stitched:
             if self._staged is None or latest.get(key_of(widths)) is not self._staged:
-                parallel = self._plan(replace(self.job, schedule="parallel"), candidates.solutions, widths)
                 latest.clear()
-                latest[key_of(widths)] = self._stitch(parallel, candidates)
+                latest[key_of(widths)] = self._stitch(self._at(widths, candidates.solutions), candidates)
             return latest[key_of(widths)]
 
         def trial(widths: Widths) -> float:
@@ -143,9 +136,11 @@ class Builder:
             return float(total.mean_kl)
 
         rows = self.samples.tuning or self.samples.calibration
-        widths = mixer.choose(losses_of(self._sensitivity_wave(plan, candidates), rows), trial)
+        widths = mixer.choose(losses_of(self._sensitivity_wave(candidates), rows), trial)
         if self.job.schedule == "sequential":
-            sequential = self._plan(self.job, self.stored.for_solve(widths, self.stacked).solutions, widths)
+            sequential = self._at(
+                widths, self.checkpoints.for_solve(widths, self.stacked).solutions, is_sequential=True
+            )
             solved = self._solve(sequential, widths)
             stitched = self._stitch(sequential, solved)
             total = self._try_out(stitched) if self.job.target_kl else Divergence()
@@ -160,13 +155,16 @@ class Builder:
 
     def _tune_accuracy(self, solved: SolvedModel) -> Choice:
         def harms() -> dict[str, float]:
-            wave = self._sensitivity_wave(self._plan_with_floats(solved, ()), solved)
-            return operators_by_harm(wave, self.samples.calibration, solved.log.ranges)
+            outcome = rewrite(self.plan.analysis, self.plan.parts, self._calibrated(solved, ())).activations
+            if outcome is None:  # a method for weights alone has no operator to return without solving again
+                return {}
+            wave = self._sensitivity_wave(solved)
+            return operators_by_harm(wave, outcome, self.samples.calibration, solved.log.ranges)
 
         def build(floats: Collection[str]) -> Stitched:
-            return self._stitch(self._plan_with_floats(solved, floats), solved)
+            return self._stitch(self.plan, solved, floats)
 
-        tuning = self.tuner.tune(build, harms, self.stored.tuning, self.executor)
+        tuning = self.tuner.tune(build, harms, self.checkpoints.trial_reference, self.executor)
         choice = Choice(solved, build(tuning.returned), tuning=tuning)
         if failure := accuracy_tuning.failure_of(tuning):
             total = self._try_out(choice.stitched)
@@ -174,62 +172,48 @@ class Builder:
         return choice
 
     def _try_out(self, stitched: Stitched) -> Any:
-        return compare_with(self.stored.tuning, stitched, self.executor, "Tuning")
+        return compare_with(self.checkpoints.trial_reference, stitched, self.executor, "Tuning")
 
-    def _plan(
-        self, job: Job, solutions: Solutions, widths: Widths | None, calibrated: Calibrated | None = None
-    ) -> Plan:
-        return Planner(job, self.source, widths).plan(self.load, self.shard_memory, solutions.spans(), calibrated)
+    def _at(self, widths: Widths, solutions: Solutions, is_sequential: bool = False) -> Plan:
+        parts = cut(self.plan.analysis, self.plan.load, self.shard_memory, solutions.spans(), widths, is_sequential)
+        return replace(self.plan, parts=parts)
 
-    def _plan_with_floats(self, solved: SolvedModel, floats: Collection[str]) -> Plan:
-        """With the activations' own ranges, and the nodes or weights named in `floats` left in float."""
+    def _calibrated(self, solved: SolvedModel, floats: Collection[str]) -> Calibrated:
         tensors = {key: tensor for solution in solved.shards.values() for key, tensor in solution.tensors.items()}
-        calibrated = Calibrated(solved.log, tensors, self._origins(solved), floats)
-        return self._plan(self.job, solved.solutions, None, calibrated)
-
-    def _origins(self, solved: SolvedModel) -> Origins:
-        return Origins(Reader(self.source.folder), Reader(solved.solutions))
+        return Calibrated(solved.log, tensors, Origins(Reader(self.source.folder), Reader(solved.solutions)), floats)
 
     def _solve(self, plan: Plan, widths: Widths | None = None) -> SolvedModel:
-        store = self.stored.for_solve(widths, self.stacked)
+        store = self.checkpoints.for_solve(widths, self.stacked)
         solutions, calibration = store.solutions, store.calibration
         if plan.parts[0].steps:
-            scratch = self.stored.staging / "steps"
+            scratch = self.checkpoints.staging / "steps"
             SequentialSchedule(plan, self.source, solutions, calibration, scratch, self.executor).solve()
-        references = [self.stored.reference, self.stored.tuning]
+        references = [self.checkpoints.reference, self.checkpoints.trial_reference]
         solve_shards(plan, self.source, solutions, calibration, references, self.executor)
         calibration.lane.folder.remove_all()
         spans = (part.span for part in plan.parts if part.shard.has_results)
         return SolvedModel(solutions, {span: solutions.get(span) for span in spans})
 
-    def _sensitivity_wave(self, plan: Plan, solved: SolvedModel) -> SensitivityWave:
+    def _sensitivity_wave(self, solved: SolvedModel) -> SensitivityWave:
         return SensitivityWave(
-            plan=plan,
+            plan=self.plan,
             weights=self.source.folder,
             solutions=solved.solutions,
             solved=solved.shards,
-            scratch=self.stored.staging / "weighing",
+            scratch=self.checkpoints.staging / "weighing",
             executor=self.executor,
         )
 
-    def _stitch(self, plan: Plan, solved: SolvedModel) -> Stitched:
-        """In place of any model before it, since the work store is sized for one."""
-        folder, origins = self.stored.staging, self._origins(solved)
+    def _stitch(self, plan: Plan, solved: SolvedModel, floats: Collection[str] = ()) -> Stitched:
+        """In place of any model before it, since the work store is sized for one. `floats` are to stay float."""
+        folder, calibrated = self.checkpoints.staging, self._calibrated(solved, floats)
         if self._staged:
             folder.remove(self._staged.files)
+        rewritten = rewrite(plan.analysis, plan.parts, calibrated)
         narrowed: set[str] = set()
         kept_in_fp32: list[str] = []
-        if self.planner.makes_fp16:
-            narrowed, kept_in_fp32 = to_fp16.convert_to_fp16(plan.quantized[0], solved.log.peaks)
-        files = stitch(plan, origins, solved.shards.values(), narrowed, self.naming, folder, self.executor)
-        self._staged = Stitched(
-            plan=plan,
-            source=self.source,
-            folder=folder,
-            files=files,
-            graphs=self.naming.graphs,
-            qdq_level=self.job.accuracy_level or 1,
-            is_bf16=self.planner.float_type == ir.DataType.BFLOAT16,
-            kept_in_fp32=kept_in_fp32,
-        )
+        if plan.analysis.makes_fp16:
+            narrowed, kept_in_fp32 = to_fp16.convert_to_fp16(rewritten.models[0], solved.log.peaks)
+        files = stitch(rewritten, calibrated, narrowed, self.naming, folder, self.executor)
+        self._staged = Stitched(plan, rewritten, self.source, folder, files, self.naming.graphs, kept_in_fp32)
         return self._staged

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
@@ -75,7 +75,7 @@ class Placement:
         return len(estimate.workers_on([(node, 1, 0) for node in self.nodes], estimate.policy_for(self._job, plan)))
 
     @contextmanager
-    def pool(self, plan: Plan, visible: list[tuple[Folder, dict[str, str]]]) -> Iterator[Pool]:
+    def pool(self, plan: Plan, visible: list[tuple[Folder, Mapping[str, str]]]) -> Iterator[Pool]:
         """`visible` are files that every node must see, with their quick digests."""
         policy = estimate.policy_for(self._job, plan)
         with ExitStack() as stack:

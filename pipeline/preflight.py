@@ -1,6 +1,6 @@
 """Everything that is refused before the work, the cheapest checks first. `quantize` and `plan` both pass through it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,14 +15,18 @@ from pipeline.models.origin import with_origin
 from pipeline.models.source import GRAPH_FILE, Source, read_companions
 from pipeline.output.delivery import REPORTS, Output
 from pipeline.placement import check_lasting
+from pipeline.planning import estimate
+from pipeline.planning.analysis import Analysis, analyse, check_limits
 from pipeline.planning.costs import Workload
 from pipeline.planning.naming import Naming
-from pipeline.planning.plan import Planner, check_limits
+from pipeline.planning.plan import Plan, make_plan
 from pipeline.storage.folders import Folder
 from pipeline.storage.locations import open_folder
 from pipeline.storage.store import WorkStore
+from pipeline.workers.resources import Node
 from shards.errors import InputError
-from shards.inputs.token_feeds import Decoder, Input
+from shards.inputs.feeder import Input
+from shards.inputs.token_feeder import TokenFeeder
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Places:
 @dataclass(frozen=True)
 class Inputs:
     source: Source
-    planner: Planner
+    analysis: Analysis
     samples: Samples
     naming: Naming
     load: Workload
@@ -83,10 +87,10 @@ def check_before_converting(job: Job, checkpoint: Folder, output: Output) -> Non
     """What a checkpoint's configs already show. It is always a language model."""
     configs = Source(checkpoint, {}, {}, dict(read_companions(checkpoint, "config.json")))
     tokens = Input("input_ids", "tokens", np.dtype(np.int64))
-    decoder = Decoder((tokens,), "logits", configs.setting("max_position_embeddings"), None)
+    feeder = TokenFeeder((tokens,), "logits", configs.setting("max_position_embeddings"))
     check_limits(job, predicts_tokens=True)
     if job.calibrated or job.validate:
-        row_length(job, decoder)
+        row_length(job, feeder)
         for url in _data_urls(job):
             from pipeline.data.datafiles import read_records  # Arrow is slow to import
             from pipeline.data.records import Columns
@@ -101,14 +105,23 @@ def read_inputs(job: Job, found: Found, source: Source, data: list[Folder], plac
     source = with_attachments(source, found.folder, found.is_loose, excluded)
     source = with_origin(adapted(source, job), found)
     source = with_embedding_graph(source, job)
-    planner = Planner(job, source)
-    naming = Naming(job, source, planner.is_half)
+    analysis = analyse(job, source)
+    naming = Naming(job, source, analysis.is_fp16)
     samples = Samples()
-    if planner.decoder:
-        samples = choose_samples(job, source, planner.decoder, planner.vocabulary, planner.reads_rows)
+    if analysis.runs_model:
+        samples = choose_samples(job, source, analysis.feeder, analysis.inventory.vocabulary, analysis.reads_rows)
     if job.calibrated or job.mixed:
         samples = samples.with_tuning(job)
-    return Inputs(source, planner, samples, naming, _workload(job, samples))
+    return Inputs(source, analysis, samples, naming, _workload(job, samples))
+
+
+def checked_plan(inputs: Inputs, nodes: Sequence[Node], solved: Collection[range] = ()) -> Plan:
+    """Cut to fit the `nodes`, or refused if it cannot be."""
+    usual, most = estimate.memory_limits(inputs.analysis.job, nodes)
+    plan = make_plan(inputs.analysis, inputs.load, usual, solved)
+    estimate.check_memory(plan, most)
+    inputs.naming.check_size(plan.output_bytes)
+    return plan
 
 
 def _workload(job: Job, samples: Samples) -> Workload:

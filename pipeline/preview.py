@@ -44,10 +44,8 @@ def preview(job: Job, fleet: Sequence[str] = (), has_output: bool = False) -> di
         preflight.check_apart(found, places.output)
         places.output.check(inputs.naming.coming(places.output.folder), job.may_fail)
     nodes = sorted(nodes or [_this_machine(job)], key=lambda entry: (-entry[0].gpus, -entry[0].cores))
-    cut_to, limit = estimate.memory_limits(job, [node for node, *_ in nodes])
-    plan = inputs.planner.plan(load, cut_to)
-    estimate.check_memory(plan, limit)
-    inputs.naming.check_size(plan.output_bytes)
+    _, limit = estimate.memory_limits(job, [node for node, *_ in nodes])
+    plan = preflight.checked_plan(inputs, [node for node, *_ in nodes])
     workers = estimate.workers_on(nodes, estimate.policy_for(job, plan))
     work_bytes = work_store.fullest(job, plan, len(workers))
     if places and not fleet:
@@ -64,7 +62,7 @@ def preview(job: Job, fleet: Sequence[str] = (), has_output: bool = False) -> di
             }
             for part in plan.parts
         ],
-        "float_weights": [weight.model_dump() for weight in plan.float_weights],
+        "float_weights": [vars(weight) for weight in plan.float_weights],
         "copied": [*source.companions, *inputs.naming.attachments],
         "left_behind": source.left_behind,
         "missing_data_files": [name for name in source.data_sizes if source.folder.size(name) is None],

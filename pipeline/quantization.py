@@ -21,11 +21,11 @@ from pipeline.output.delivery import Output
 from pipeline.placement import check_placement, open_placement
 from pipeline.planning import estimate, work_store
 from pipeline.planning.costs import PROCESS_BYTES
-from pipeline.planning.plan import Plan, Planner
+from pipeline.planning.plan import Plan, make_plan
 from pipeline.progress import Progress
 from pipeline.report import Report
 from pipeline.schedules.checkpoints import Checkpoints
-from pipeline.schedules.shard_task import ShardTask
+from pipeline.schedules.shard_tasks import can_be_cut_smaller
 from pipeline.storage.store import WorkStore
 from pipeline.workers.executor import Executor, OvertakenError, Timeline
 from pipeline.workers.scheduler import OutOfMemoryError
@@ -62,62 +62,62 @@ class _Run:
 
     def __post_init__(self) -> None:
         inputs = self.inputs
-        self.source, self.planner, self.samples = inputs.source, inputs.planner, inputs.samples
-        if self.planner.decoder and self.planner.predicts and self.planner.decoder.named("embeddings"):
+        self.source, self.analysis, self.samples = inputs.source, inputs.analysis, inputs.samples
+        if self.analysis.predicts_tokens and self.analysis.feeder.named("embeddings"):
             self.samples = embedded(self.samples, self.source)
-        self.naming, self._load = inputs.naming, inputs.load
-        self.stored = Checkpoints(self.store, self.job, self.source, self.samples, self.naming, self.planner.rare_forms)
+        self.naming = inputs.naming
+        self.checkpoints = Checkpoints(
+            self.store, self.job, self.source, self.samples, self.naming, self.analysis.rare_forms
+        )
         self.tuner = accuracy_tuning.Tuner(self.job, self.source.whole)
 
     def to_the_end(self) -> Report:
-        if report := self.output.finished(self.stored.job_key):
+        if report := self.output.finished(self.checkpoints.job_key):
             self.progress.say("Nothing to do: OUTPUT already holds this job's model")
             return self._done(report)
-        if failed := self.output.failure(self.stored.job_key):
+        if failed := self.output.failure(self.checkpoints.job_key):
             report, where = failed
             cause = report.validation and report.validation.failure
             raise GateError(f"Validation failed before: {cause}. To try the same job again, delete {where}.", report)
         self.output.check(self.naming.coming(self.output.folder), may_fail=self.job.may_fail)
-        self.solved_before = self.stored.solutions.spans()
+        self.solved_before = self.checkpoints.solutions.spans()
         with open_placement(self.job, self.progress) as placement:
             limit, most = estimate.memory_limits(self.job, placement.nodes)
-            plan = self.planner.plan(self._load, limit, self.solved_before)
-            estimate.check_memory(plan, most)
-            self.naming.check_size(plan.output_bytes)
+            plan = preflight.checked_plan(self.inputs, placement.nodes, self.solved_before)
             work_bytes = work_store.fullest(self.job, plan, placement.worker_count(plan))
-            estimate.check_disk(plan, work_bytes, self.store.home, self.output.folder, self.stored.stored_bytes())
+            estimate.check_disk(plan, work_bytes, self.store.home, self.output.folder, self.checkpoints.stored_bytes())
             self._announce(plan)
             # A node sees the same store only if it finds a file that this run has just written.
-            self.stored.staging.write(PRESENCE_FILE, [b"."])
+            self.checkpoints.staging.write(PRESENCE_FILE, [b"."])
             visible = [
-                (self.source.folder, self.stored.quick_digests),
-                (self.stored.staging, {PRESENCE_FILE: self.stored.staging.quick_digest(PRESENCE_FILE)}),
+                (self.source.folder, self.checkpoints.quick_digests),
+                (self.checkpoints.staging, {PRESENCE_FILE: self.checkpoints.staging.quick_digest(PRESENCE_FILE)}),
             ]
             try:
                 with placement.pool(plan, visible) as pool:
                     report = self._persist(plan, Executor(pool, self.progress, most, Timeline(self.started)), limit)
             except Exception:
                 # A run of the same job that ends first clears the store under this one.
-                if not (report := self.output.finished(self.stored.job_key)):
+                if not (report := self.output.finished(self.checkpoints.job_key)):
                     raise
             finally:
                 with suppress(JobError):
-                    self.stored.staging.remove_all()
+                    self.checkpoints.staging.remove_all()
         if not self.job.work:  # then no other OUTPUT shares the store, and what stopped jobs left is of no more use
             self.store.forget_rows()
         return self._done(report)
 
     def _done(self, report: Report) -> Report:
         self.output.tidy()
-        self.stored.forget_rows()
-        self.stored.all_staging.remove_all()
+        self.checkpoints.forget_rows()
+        self.checkpoints.all_staging.remove_all()
         return report
 
     def _persist(self, plan: Plan, executor: Executor, limit: int) -> Report:
         """Attempt the job until it ends, looking at the store afresh after each setback that this can repair."""
         fruitless, stacked = 0, self.samples.stackable
         while True:
-            solved = self.stored.solutions.spans()
+            solved = self.checkpoints.solutions.spans()
             if done := sum(part.span in solved for part in plan.parts):
                 wanted = sum(part.shard.has_results for part in plan.parts)
                 self.progress.say(f"Resuming: {done} of {wanted} shards are already solved")
@@ -125,7 +125,7 @@ class _Run:
                 return self._attempt(plan, executor, limit, stacked)
             except OutOfMemoryError as error:
                 task = error.task
-                if not (isinstance(task, ShardTask) and len(task.span) > 1 and (task.solutions or task.statistics)):
+                if not can_be_cut_smaller(task):
                     raise InputError(
                         f"The work on {task.label} {error}, and cannot be cut smaller. It needs about "
                         f"{units.size(task.cost.memory)}. Use larger machines, fewer --workers or a shorter --seq-len."
@@ -142,43 +142,42 @@ class _Run:
                 if not stacked:
                     raise
                 stacked = False
-                self.stored.forget_rows()
+                self.checkpoints.forget_rows()
             except (OvertakenError, DamagedError, FileNotFoundError) as error:
-                if report := self.output.finished(self.stored.job_key):
+                if report := self.output.finished(self.checkpoints.job_key):
                     return report
-                self.stored.check_source()
-                fruitless = 0 if self.stored.solutions.spans() - solved else fruitless + 1
+                self.checkpoints.check_source()
+                fruitless = 0 if self.checkpoints.solutions.spans() - solved else fruitless + 1
                 if fruitless > FRUITLESS_RESTARTS_ALLOWED:
                     raise JobError(
                         f"Files keep vanishing from the work store or OUTPUT ({error}). Run again."
                     ) from None
                 if isinstance(error, DamagedError):
-                    self.stored.forget_damaged(error.args[0])
+                    self.checkpoints.forget_damaged(error.args[0])
                 self.progress.say(f"A checkpoint is gone or damaged ({error}); going on from what is stored")
                 time.sleep(random.uniform(0, fruitless))
-            plan = Planner(self.job, self.source).plan(self._load, limit, self.stored.solutions.spans())
+            plan = make_plan(self.analysis, plan.load, limit, self.checkpoints.solutions.spans())
 
     def _attempt(self, plan: Plan, executor: Executor, limit: int, stacked: bool) -> Report:
         builder = Builder(
             job=self.job,
             source=self.source,
-            planner=self.planner,
+            plan=plan,
             samples=self.samples,
             naming=self.naming,
-            stored=self.stored,
+            checkpoints=self.checkpoints,
             tuner=self.tuner,
-            load=self._load,
             shard_memory=limit,
             stacked=stacked,
             executor=executor,
         )
-        report = builder.build(plan, self.solved_before, self.started)
-        self.stored.check_source()
+        report = builder.build(self.solved_before, self.started)
+        self.checkpoints.check_source()
         if report.validation and (failure := report.validation.failure):
             where = self.output.record_failure(report)
-            self.stored.forget_rows()
+            self.checkpoints.forget_rows()
             raise GateError(f"Validation failed: {failure}. No model was written; see {where}.", report)
-        staging = self.stored.staging
+        staging = self.checkpoints.staging
         for name, content in self.naming.companions(report.files).items():
             report.files.update([staging.write(name, [content])])
         for name, attachment in self.naming.attachments.items():

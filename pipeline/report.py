@@ -100,7 +100,7 @@ class Trial(Section):
     met: bool
 
 
-class Tuning(Section):
+class AccuracyTuning(Section):
     """What tuning to labels or a metric tried. The best trial is first, and is the one that was validated."""
 
     measure: Literal["accuracy", "metric"]
@@ -110,7 +110,7 @@ class Tuning(Section):
     returned: dict[str, float]  # to float, each with the relative squared error that it alone put into the output
 
 
-class Shift(Section):
+class TaskSpan(Section):
     """One task on one worker, in seconds since the run began."""
 
     worker: int
@@ -194,9 +194,9 @@ class Report(Section):
     shards: list[ShardResult]
     float_weights: list[FloatWeight]
     mix: Mix | None = None
-    accuracy_tuning: Tuning | None = None
+    accuracy_tuning: AccuracyTuning | None = None
     activations: Activations | None = None
-    timeline: list[Shift] = []
+    timeline: list[TaskSpan] = []
     kept_in_fp32: list[str] = []
     fp16_overflows: dict[str, float] = {}
     files: dict[str, File]

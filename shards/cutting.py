@@ -1,16 +1,13 @@
 """Cut a graph into shards, by structure alone."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
 
-from algorithms.methods.registry import METHODS
-from shards.activations.config import Scheme
-from shards.activations.operator_table import has_role
 from shards.graph import scale_folding
 from shards.graph.activation_widths import activation_widths
 from shards.graph.onnx_graph import inputs_of, is_standard, name_of, stored
@@ -19,6 +16,7 @@ from shards.graph.weight_uses import Use, by_activation, stream_of
 from shards.inputs.detect import main_output
 from shards.inventory import Inventory
 from shards.spec import Shard, Site, Step
+from shards.weights.quantizer import Quantizer
 
 SEQUENCE_MAKERS = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitToSequence")
 UNCUTTABLE = 10**6
@@ -51,19 +49,14 @@ class Cutter:
         self,
         model: ir.Model,
         inventory: Inventory,
-        method: str,
+        quantizer: Quantizer,
         foldable: bool,
         peak_tracked: bool,
-        scheme: Scheme | None = None,
-        ranged: Mapping[str, ir.Node] = {},
-        selections: tuple[str, ...] = (),
+        selections: tuple[str, ...],
     ) -> None:
-        """`ranged` are the values whose histograms are wanted, each with a node of the shard that is to take it."""
-        self._scheme, self._ranged = scheme, ranged
+        self._inventory, self._quantizer = inventory, quantizer
         self._foldable, self._peak_tracked = foldable, peak_tracked
-        self._inventory = inventory
-        self._method = method
-        self._calibrated = inventory.weights.keys() - inventory.data_free if METHODS[method].calibrated else set()
+        self._ranged = quantizer.ranged(model.graph, inventory)
         self._extractor = Extractor(model, selections=selections)
         self._output = name_of(main_output(model.graph))
         self._position = {node: index for index, node in enumerate(model.graph)}
@@ -98,8 +91,9 @@ class Cutter:
         inventory = self._inventory
         every_use = [use for index in span for use in self._segments[index].uses]
         uses = [use for use in every_use if use.matrix.name in inventory.weights]
-        sites = self._sites([use for use in uses if use.matrix.name in self._calibrated and use.activation is not None])
-        names = dict.fromkeys(name_of(use.matrix) for use in uses if use.matrix.name not in self._calibrated)
+        products = [use for use in every_use if use.activation is not None]
+        sites = self._sites([use for use in products if use.matrix.name in inventory.in_sites])
+        names = dict.fromkeys(name_of(use.matrix) for use in uses if use.matrix.name not in inventory.in_sites)
         plain = [inventory.weights[name] for name in names if self._owner[name] in span]
         takes, gives = self._crossing(span.start), self._crossing(span.stop)
         wanted = gives + tuple(site.activation for site in sites)
@@ -114,17 +108,15 @@ class Cutter:
         read = {name_of(use.activation) for use in uses if use.activation is not None} & self._ranged.keys()
         averaged = {w.ends[0]: w for w in plain if w.linear and w.ends[0] in read and inputs[w.ends[0]] == 1}
         program = self._extractor.extract(takes, wanted + peak_tracked + ranged + tuple(averaged))
-        products = tuple(use.shape for use in every_use if use.activation is not None)
         return Shard(
             takes,
             gives,
             program,
             tuple(sites),
             tuple(plain),
-            products,
-            self._method,
+            tuple(use.shape for use in products),
+            self._quantizer.method,
             peak_tracked,
-            self._scheme,
             ranged,
             tuple(averaged.values()),
             tuple(self._crossing_bytes(index + 1) for index in span),
@@ -208,9 +200,8 @@ class Cutter:
         changes = np.zeros(len(self._position) + 2, np.int64)
         for value, (born, last) in self._lifetimes.items():
             producer = value.producer()
-            # The input of a Relu that is folded into a range is not in the quantized graph.
-            may_vanish = self._scheme and any(has_role(node, "bounds") for node in value.consumers())
-            cost = UNCUTTABLE if may_vanish or (producer and producer.op_type in SEQUENCE_MAKERS) else 1
+            is_sequence = producer is not None and producer.op_type in SEQUENCE_MAKERS
+            cost = 1 if self._quantizer.can_cut_at(value) and not is_sequence else UNCUTTABLE
             changes[born + 1] += cost
             changes[last + 1] -= cost
         live = changes.cumsum()

@@ -1,13 +1,15 @@
 """Rewrite a float graph into the quantized one. It depends on the plan alone, so it is known before any solve."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from shards.graph import scale_folding
 from shards.graph.editor import Editor
-from shards.graph.weight_uses import Use, by_activation
+from shards.graph.onnx_graph import copy_of
+from shards.graph.weight_uses import OtherProducts, Use, by_activation, read_constants, uses_in
 from shards.spec import Shard, Site, Weight
 from shards.weights import quantized_nodes
 from shards.weights.layout import layout
@@ -15,39 +17,41 @@ from shards.weights.layout import layout
 SIGNATURE = "shardquant, shard by shard"
 
 
-def rewrite(
-    model: ir.Model,
-    uses: Mapping[str, list[Use]],
-    shards: Sequence[Shard],
-    accuracy_level: int,
-    then: Callable[[Editor], None] | None = None,
-) -> dict[str, str]:
-    """Change `model` in place. Returns the result key that will fill each new initializer, by its name.
+@dataclass(frozen=True)
+class Draft:
+    """A copy of one of a model's graphs, on its way to being quantized."""
 
-    `then` rewrites the nodes that meet quantized activations.
-    """
-    editor, own = Editor(model), set(model.graph.initializers)
+    editor: Editor
+    uses: dict[str, list[Use]]  # of each of this graph's weights, as the float graph has them
+
+    @classmethod
+    def of(cls, model: ir.Model, weights: Collection[str], others: OtherProducts) -> Draft:
+        copy = copy_of(model)
+        readings = read_constants(copy.graph, in_branches=True, others=others)
+        return cls(Editor(copy), {name: uses_in(readings[name]) for name in weights if name in readings})
+
+
+def rewrite_weights(draft: Draft, shards: Sequence[Shard], accuracy_level: int) -> None:
+    """Equalize each site, and replace the nodes whose weights are in blocks."""
+    editor, uses = draft.editor, draft.uses
     for site in (site for shard in shards for site in shard.sites):
-        _equalize(editor, site, [use for weight in site.weights if weight.name in own for use in uses[weight.name]])
-    weights = [weight for shard in shards for weight in shard.weights if weight.name in own and not weight.linear]
+        _equalize(editor, site, [use for weight in site.weights for use in uses.get(weight.name, ())])
+    weights = [weight for shard in shards for weight in shard.weights if weight.name in uses and not weight.linear]
     parts = {weight.name: _declare(editor, weight, uses[weight.name]) for weight in weights}
     for weight in weights:
         for use in uses[weight.name]:
             if use.activation is None:
-                rows = quantized_nodes.look_up(editor, weight, use.node, parts[weight.name])
+                result = quantized_nodes.look_up(editor, weight, use.node, parts[weight.name])
                 if use.dtype.numpy() != weight.float_type:  # a tied table that only the head casts
-                    rows = editor.insert(use.node, "Cast", [rows], f"{weight.name}.cast", {"to": int(use.dtype)})
-                editor.replace(use.node, rows)
+                    result = editor.insert(use.node, "Cast", [result], f"{weight.name}.cast", {"to": int(use.dtype)})
             elif not weight.experts:
-                editor.replace(
-                    use.node, quantized_nodes.multiply(editor, weight, use.node, parts[weight.name], accuracy_level)
-                )
-            elif use.node.graph is not None:  # its first weight replaces the node
-                editor.replace(use.node, quantized_nodes.mix_experts(editor, weight, use.node, parts))
-    if then:
-        then(editor)
-    model.metadata_props["quantized_by"] = SIGNATURE
-    return editor.result_keys
+                result = quantized_nodes.multiply(editor, weight, use.node, parts[weight.name], accuracy_level)
+            elif use.node.graph is not None:
+                result = quantized_nodes.mix_experts(editor, weight, use.node, parts)
+            else:  # the node's first weight has replaced it
+                continue
+            editor.replace(use.node, result)
+    editor.model.metadata_props["quantized_by"] = SIGNATURE
 
 
 def _equalize(editor: Editor, site: Site, uses: list[Use]) -> None:

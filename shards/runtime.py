@@ -8,21 +8,19 @@ import onnxruntime as ort
 
 from algorithms.compute.device import Device
 from shards.inference.sessions import explained, open_session
-from shards.inputs.token_feeds import Decoder
+from shards.inputs.feeder import Batch, Feeder, Microbatch, Values
 from shards.passes.to_fp32 import ALL_16_BIT, BF16, widen, widened
 from shards.spec import Program, Weight
 from shards.tensors import INLINE_LIMIT, Reader
 
-Values = dict[str, np.ndarray]
-
 
 class Runner:
-    """A program, fed one row of tokens at a time."""
+    """A program, fed one microbatch at a time."""
 
     def __init__(
         self,
         program: Program,
-        decoder: Decoder,
+        feeder: Feeder,
         reader: Reader,
         device: Device,
         quantized: bool = False,
@@ -38,7 +36,7 @@ class Runner:
         }
         self.inputs = program.inputs
         self._program = program
-        self._decoder = decoder
+        self._feeder = feeder
         self._reader = reader
         self._device = device
         self._quantized = quantized
@@ -47,31 +45,40 @@ class Runner:
         self._buffers: dict[str, np.ndarray] = {}
         reader.hold(tensor for tensor in program.tensors if tensor.name not in self._substitutes)
 
-    def run(
-        self, ids: np.ndarray, carried: Mapping[str, np.ndarray], wanted: Sequence[str], measured: Sequence[str] = ()
-    ) -> tuple[Values, Values]:
-        """The `wanted` values on the host, and the `measured` ones on the device, where they were computed."""
+    def run(self, microbatch: Microbatch, wanted: Sequence[str]) -> Microbatch:
+        """The same samples, with the `wanted` values."""
+        return self._run(microbatch, wanted, ())[0]
+
+    def run_all(self, batch: Batch, wanted: Sequence[str]) -> Batch:
+        return [self.run(microbatch, wanted) for microbatch in batch]
+
+    def observe(self, batch: Batch, wanted: Sequence[str], observed: Sequence[str]) -> tuple[Batch, list[Values]]:
+        """As `run_all`, and also each microbatch's `observed` values, left on the device where they were computed."""
+        results = [self._run(microbatch, wanted, observed) for microbatch in batch]
+        return [microbatch for microbatch, _ in results], [on_device for _, on_device in results]
+
+    def _run(self, microbatch: Microbatch, wanted: Sequence[str], observed: Sequence[str]) -> tuple[Microbatch, Values]:
         device = self._device
-        given = {**carried, **self._decoder.feeds(ids, self.inputs)}
-        on_device = {name: device.xp.asarray(given[name]) for name in measured if name in given}
-        if missing := [name for name in dict.fromkeys([*wanted, *measured]) if name not in given]:
-            feeds = {name: widened(given[name], self._narrow) for name in self.inputs}
-            with explained(self._decoder.remedy(ids)):
+        on_host = microbatch.values | self._feeder.feeds(microbatch.samples, self.inputs)
+        on_device = {name: device.xp.asarray(on_host[name]) for name in observed if name in on_host}
+        if missing := [name for name in dict.fromkeys([*wanted, *observed]) if name not in on_host]:
+            feeds = {name: np.require(widened(on_host[name], self._narrow), requirements="C") for name in self.inputs}
+            with explained(self._feeder.remedy(microbatch.samples)):
                 self._session = self._session or self._open(feeds)
                 binding = self._session.io_binding()
                 for name, array in feeds.items():
-                    feeds[name] = np.require(array, requirements="C")
-                    binding.bind_cpu_input(name, feeds[name])
+                    binding.bind_cpu_input(name, array)
                 for name in missing:
-                    binding.bind_output(name, device.name if name in measured else "cpu")
+                    binding.bind_output(name, device.name if name in observed else "cpu")
                 self._session.run_with_iobinding(binding)
                 binding.synchronize_outputs()
                 for name, output in zip(missing, binding.get_outputs(), strict=True):
-                    if name in measured:
+                    if name in observed:
                         on_device[name] = device.xp.from_dlpack(output)
                     else:
-                        given[name] = output.numpy()
-        return {name: given[name] if name in given else device.to_host(on_device[name]) for name in wanted}, on_device
+                        on_host[name] = output.numpy()
+        values = {name: on_host[name] if name in on_host else device.to_host(on_device[name]) for name in wanted}
+        return microbatch._replace(values=values), on_device
 
     def _open(self, feeds: Values) -> ort.InferenceSession:
         proto = onnx.ModelProto.FromString(self._program.proto)

@@ -1,6 +1,6 @@
 """From a shard's weights and statistics to its packed tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +14,16 @@ from algorithms.metrics.sampling import probes, relative_error, sampled_columns
 from algorithms.statistics.hessian import Hessian
 from algorithms.statistics.outliers import shrink_factors
 from shards.errors import InputError
+from shards.observers import Observers
 from shards.packing import packer_for
 from shards.spec import Shard, Site, SolveLog, Weight, result_key
 from shards.tensors import Reader
 
 Results = Iterator[tuple[str, np.ndarray]]
 Matrices = Mapping[str, np.ndarray]  # by the weight's name
+ColumnGains = dict[str | None, np.ndarray]  # what a weight's columns are divided by, for the site that it feeds
+SiteResults = Generator[tuple[str, np.ndarray], None, np.ndarray]  # yields a site's tensors, and returns its gains
+SolveSite = Callable[[Site, Matrices, ColumnGains], SiteResults]
 Rounding = Callable[[np.ndarray, Grid], Quantized]
 BAND_ITEMS = 2**21
 FEWEST_ROUTED_TOKENS = 32
@@ -57,30 +61,42 @@ def as_stored(gains: np.ndarray, site: Site) -> np.ndarray:
     return 1 / (1 / gains).astype(site.weights[0].grid.scale_type).astype(np.float32)
 
 
-def solve(
-    shard: Shard, hessians: dict[str, Hessian], tuning: Matrices, reader: Reader, device: Device, solve_log: SolveLog
-) -> Results:
-    """Yield each solved tensor with its key. `hessians` is emptied as it is used, to free the memory.
+def solve(shard: Shard, observers: Observers, reader: Reader, device: Device, solve_log: SolveLog) -> Results:
+    """Yield each solved tensor with its key. `observers` give up their Hessians as they are used, to free memory."""
 
-    `hessians` and `tuning` are by activation. A site with no Hessian is rounded.
-    """
-    column_gains: dict[str | None, np.ndarray] = {}
-    # Last site first, so that a producer's scales are chosen with its consumer's gains already folded in.
-    for site in reversed(shard.sites):
-        matrices, solver = read_matrices(site, reader), None
-        if site.activation in hessians:
-            solver = SiteSolver(site, hessians.pop(site.activation), matrices, shard.method, device)
+    def solve_site(site: Site, matrices: Matrices, column_gains: ColumnGains) -> SiteResults:
+        solver = None
+        if accepts(site, observers.sites[site.activation], observers.tokens, solve_log):
+            solver = SiteSolver(site, observers.sites[site.activation], matrices, shard.method, device)
+        del observers.sites[site.activation]
         matrices = {name: W / column_gains[name] if name in column_gains else W for name, W in matrices.items()}
         if solver:
             weights = {each.label: solver.quantize(each, matrices[each.name]) for each in site.variants}
-            solved, solver = Solved(solver.gains, weights), None
-            solved = guarded(site, solved, matrices, tuning[site.activation], {}, solve_log)
+            solved = Solved(solver.gains, weights)
+            del solver
+            solved = guarded(site, solved, matrices, observers.tuning[site.activation], {}, solve_log)
         else:
             solved = rounded(site, matrices)
-        column_gains[site.producer] = solved.gains
-        yield from site_tensors(site, solved, matrices, reader, solve_log)
-        del solved, matrices
-    yield from plain_tensors(shard, reader, device.threads, solve_log)
+        return site_tensors(site, solved, matrices, solve_log)
+
+    return shard_tensors(shard, solve_site, reader, device.threads, solve_log)
+
+
+def shard_tensors(shard: Shard, solve_site: SolveSite, reader: Reader, threads: int, solve_log: SolveLog) -> Results:
+    """Solve each site, fold its gains into whatever makes its activation, and then round the weights of no site."""
+    column_gains: ColumnGains = {}
+    # Last site first, so that a producer's scales are chosen with its consumer's gains already known.
+    for site in reversed(shard.sites):
+        gains = yield from solve_site(site, read_matrices(site, reader), column_gains)
+        column_gains[site.producer] = gains
+        vectors = [np.ones(site.k, site.weights[0].float_type)] if site.needs_mul else map(reader.array, site.vectors)
+        for index, vector in enumerate(vectors):
+            yield result_key(f"vector{index}", site.activation), (vector / gains).astype(vector.dtype)
+        yield result_key("gains", site.activation), gains
+    rounding = registry.load(registry.rounding_of(shard.method))
+    for weight in shard.plain:
+        if not weight.linear:
+            yield from _round(weight, rounding.quantize, reader, threads, solve_log)
 
 
 def accepts(site: Site, hessian: Hessian | Channels, all_tokens: int, solve_log: SolveLog) -> bool:
@@ -130,7 +146,7 @@ def guarded(
     return rounded(site, matrices)
 
 
-def site_tensors(site: Site, solved: Solved, matrices: Matrices, reader: Reader, solve_log: SolveLog) -> Results:
+def site_tensors(site: Site, solved: Solved, matrices: Matrices, solve_log: SolveLog) -> SiteResults:
     gains = solved.gains
     for each in site.variants:
         packer, quantized, columns = packer_for(each), solved.weights[each.label], sampled_columns(each.n)
@@ -139,21 +155,7 @@ def site_tensors(site: Site, solved: Solved, matrices: Matrices, reader: Reader,
         # The probes enter before any new Mul, and after a folded one.
         W, Q = (W, Q / gains[:, None]) if site.needs_mul else (W * gains[:, None], Q)
         yield from _weight_tensors(each, packer.parts(), W, Q, solve_log)
-    yield from vector_tensors(site, gains, reader)
-
-
-def vector_tensors(site: Site, gains: np.ndarray, reader: Reader) -> Results:
-    """What divides the site's activation by `gains`."""
-    vectors = [np.ones(site.k, site.weights[0].float_type)] if site.needs_mul else map(reader.array, site.vectors)
-    for index, vector in enumerate(vectors):
-        yield result_key(f"vector{index}", site.activation), (vector / gains).astype(vector.dtype)
-    yield result_key("gains", site.activation), gains
-
-
-def plain_tensors(shard: Shard, reader: Reader, threads: int, solve_log: SolveLog) -> Results:
-    algorithm = rtn if shard.scheme or registry.METHODS[shard.method].calibrated else registry.load(shard.method)
-    for weight in (weight for weight in shard.plain if not weight.linear):
-        yield from _round(weight, algorithm.quantize, reader, threads, solve_log)
+    return gains
 
 
 def _round(weight: Weight, quantize: Rounding, reader: Reader, threads: int, solve_log: SolveLog) -> Results:

@@ -7,8 +7,7 @@ import numpy as np
 
 from algorithms.grids.grid import Grid
 from algorithms.grids.linear import Linear
-from shards.activations.config import Scheme
-from shards.tensors import Stored
+from shards.tensors import TensorRef
 
 Form = Literal["nbits", "qdq"]
 TYPICAL_BITS = 4
@@ -18,7 +17,7 @@ TYPICAL_BITS = 4
 class Weight:
     """A matrix to quantize. It multiplies K input channels into N columns, and is stored `[N, K]` if `transposed`."""
 
-    tensor: Stored
+    tensor: TensorRef
     transposed: bool
     grid: Grid
     form: Form = "nbits"
@@ -81,7 +80,7 @@ class Site:
 
     activation: str
     weights: tuple[Weight, ...]
-    vectors: tuple[Stored, ...] = ()
+    vectors: tuple[TensorRef, ...] = ()
     producer: str | None = None
     is_head: bool = False
     is_table: bool = False  # a head that tokens are also looked up in, and that is therefore not equalized
@@ -104,7 +103,7 @@ class Program:
     """A runnable part of a graph. `proto` declares `tensors` as external, and its `inputs` have no types yet."""
 
     proto: bytes = field(repr=False)
-    tensors: tuple[Stored, ...]
+    tensors: tuple[TensorRef, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     qdq_level: int = 1  # the accuracy level at which the runtime is to fuse DequantizeLinear
@@ -122,7 +121,6 @@ class Shard:
     products: tuple[tuple[int, int], ...]  # K and N of every product with a weight, quantized or not
     method: str
     peak_tracked: tuple[str, ...] = ()  # values whose largest magnitudes are wanted
-    scheme: Scheme | None = None  # if activations are quantized
     ranged: tuple[str, ...] = ()  # values whose histograms are wanted
     averaged: tuple[Weight, ...] = ()  # one for each input whose channels' means are wanted
     step_bytes: tuple[int, ...] = (0,)  # about what one token takes across the cut after each of its segments
@@ -132,12 +130,21 @@ class Shard:
         return self.step_bytes[-1]
 
     @property
-    def measures(self) -> bool:
+    def is_observed(self) -> bool:
         return bool(self.sites or self.peak_tracked or self.ranged or self.averaged)
 
     @property
+    def hessian_sites(self) -> list[Site]:
+        """The others are smoothed."""
+        return [site for site in self.sites if not site.weights[0].linear]
+
+    @property
+    def needs_ranges(self) -> bool:
+        return bool(self.ranged or self.averaged) or len(self.hessian_sites) < len(self.sites)
+
+    @property
     def has_results(self) -> bool:
-        return self.measures or bool(self.plain)
+        return self.is_observed or bool(self.plain)
 
     @property
     def weights(self) -> list[Weight]:

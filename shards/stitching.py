@@ -13,7 +13,7 @@ from algorithms.compute.tiles import tiles
 from shards.errors import DamagedError, InputError
 from shards.graph.onnx_graph import external_tensor, inline_tensor, name_of, stored
 from shards.readahead import ahead
-from shards.tensors import INLINE_LIMIT, Reader, Stored
+from shards.tensors import INLINE_LIMIT, Reader, TensorRef
 
 PAGE = 4096
 CHUNK = 8 * 2**20
@@ -23,12 +23,12 @@ CHUNK = 8 * 2**20
 class Piece:
     """A tensor and its offset in an output file. It comes from the solutions if it has a digest, else the source."""
 
-    tensor: Stored
+    tensor: TensorRef
     offset: int
     narrowed: bool  # from fp32 to fp16, on its way
 
     @property
-    def written(self) -> Stored:
+    def written(self) -> TensorRef:
         tensor = self.tensor
         return replace(tensor, dtype=np.dtype(np.float16), nbytes=tensor.nbytes // 2) if self.narrowed else tensor
 
@@ -41,7 +41,7 @@ class Origins:
     def contents(self, pieces: Sequence[Piece]) -> Iterator[Iterator[memoryview]]:
         """Each piece's chunks, to be taken in order. Reads run ahead across pieces, since most tensors are small."""
 
-        def fetch(wanted: tuple[Stored, slice]) -> memoryview:
+        def fetch(wanted: tuple[TensorRef, slice]) -> memoryview:
             tensor, part = wanted
             return (self.solutions if tensor.digest else self.source).raw(tensor, part.start, part.stop).data
 
@@ -60,15 +60,15 @@ def _checked(piece: Piece, chunks: Iterator[memoryview]) -> Iterator[memoryview]
         raise DamagedError(tensor.location)
 
 
-def stitched_size(model: ir.Model, halved: bool) -> int:
+def stitched_size(model: ir.Model, in_fp16: bool) -> int:
     """The size of the output's tensors, padding included, and about that of its graph."""
-    sizes = [t.nbytes // 2 if halved and t.dtype == ir.DataType.FLOAT else t.nbytes for t in _tensors(model).values()]
+    sizes = [t.nbytes // 2 if in_fp16 and t.dtype == ir.DataType.FLOAT else t.nbytes for t in _tensors(model).values()]
     nodes = sum(ir.serde.serialize_node(node).ByteSize() for node in model.graph)
     return sum(size if size <= INLINE_LIMIT else _aligned(size) for size in sizes) + 2 * nodes
 
 
 def lay_out(
-    model: ir.Model, solved: Mapping[str, Stored], narrowed: Collection[str], origins: Origins, file_cap: int
+    model: ir.Model, solved: Mapping[str, TensorRef], narrowed: Collection[str], origins: Origins, file_cap: int
 ) -> list[list[Piece]]:
     """Put the small tensors into `model`, and divide the others among files. One over the cap gets its own."""
     files: list[list[Piece]] = []

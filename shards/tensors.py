@@ -25,7 +25,7 @@ class Files(Protocol):
 
 
 @dataclass(frozen=True)
-class Stored:
+class TensorRef:
     """Where a tensor's bytes are: in a data file, or (from a model with inline weights) right here."""
 
     name: str
@@ -47,14 +47,14 @@ class Reader:
         self.reads_ahead = files.reads_ahead
         self._held: dict[str, np.ndarray] = {}
 
-    def hold(self, tensors: Iterable[Stored]) -> None:
+    def hold(self, tensors: Iterable[TensorRef]) -> None:
         """A remote store fetches a large tensor in parts side by side. Small ones go side by side here."""
         wanted = {tensor.name: tensor for tensor in tensors}
         small = [tensor for tensor in wanted.values() if self.reads_ahead and tensor.nbytes <= SMALL_BYTES]
         self._held |= zip((tensor.name for tensor in small), ahead(self.raw, small, self.reads_ahead or 1), strict=True)
         self._held |= {name: self.raw(tensor) for name, tensor in wanted.items()}
 
-    def raw(self, tensor: Stored, start: int = 0, stop: int | None = None) -> np.ndarray:
+    def raw(self, tensor: TensorRef, start: int = 0, stop: int | None = None) -> np.ndarray:
         stop = tensor.nbytes if stop is None else stop
         if tensor.name in self._held:
             return self._held[tensor.name][start:stop]
@@ -70,16 +70,16 @@ class Reader:
         rows = np.lib.stride_tricks.sliding_window_view(content, width)[::stride]
         return rows.flatten()[start - first * width : stop - first * width]
 
-    def checked(self, solved: Stored) -> np.ndarray:
+    def checked(self, solved: TensorRef) -> np.ndarray:
         """All of a solved tensor's bytes."""
         content = self.raw(solved)
         if xxhash.xxh3_64_hexdigest(content.data) != solved.digest:
             raise DamagedError(solved.location)
         return content
 
-    def array(self, tensor: Stored) -> np.ndarray:
+    def array(self, tensor: TensorRef) -> np.ndarray:
         return self.raw(tensor).view(tensor.dtype).reshape(tensor.shape)
 
-    def rows(self, matrix: Stored, rows: slice) -> np.ndarray:
+    def rows(self, matrix: TensorRef, rows: slice) -> np.ndarray:
         stride = matrix.nbytes // matrix.shape[0]
         return self.raw(matrix, rows.start * stride, rows.stop * stride).view(matrix.dtype).reshape(-1, matrix.shape[1])

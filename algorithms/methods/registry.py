@@ -30,5 +30,10 @@ METHODS = {
 }
 
 
+def rounding_of(name: str) -> str:
+    """The method that rounds those weights of a job for which there is no data."""
+    return "rtn" if METHODS[name].calibrated or METHODS[name].activations else name
+
+
 def load(name: str) -> Any:
     return import_module(f"algorithms.methods.{name}")

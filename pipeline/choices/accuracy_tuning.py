@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.job import Job
 from pipeline.output.stitched import Stitched
-from pipeline.report import Trial, Tuning, finite
+from pipeline.report import AccuracyTuning, Trial, finite
 from pipeline.schedules.wave import LaneInput
 from pipeline.storage.folders import Folder
 from pipeline.validation.comparison import compare_with
@@ -43,7 +43,7 @@ class Tuner:
         harms_of: Callable[[], Mapping[str, float]],
         rows: LaneInput,
         executor: Executor,
-    ) -> Tuning:
+    ) -> AccuracyTuning:
         """`build` stitches a model with some operators in float. `harms_of` ranks them, the worst first."""
         job, ranked, trials = self._job, cache(harms_of), dict[int, Trial]()
 
@@ -68,7 +68,7 @@ class Tuner:
             fewest(len(ranked()) - 1, job.max_trials - 1, is_enough)  # for the trials that it leaves behind
         by_merit = sorted(trials.values(), key=_merit)
         count = by_merit[0].float_operators
-        return Tuning(
+        return AccuracyTuning(
             measure="metric" if job.metric else "accuracy",
             float_score=self._float_score,
             max_loss=job.max_loss,
@@ -105,7 +105,7 @@ def fewest(most: int, trials: int, is_enough: Callable[[int], bool]) -> int | No
     return high
 
 
-def failure_of(tuning: Tuning) -> str | None:
+def failure_of(tuning: AccuracyTuning) -> str | None:
     if (best := tuning.trials[0]).met:
         return None
     loss = "is not finite" if best.loss is None else f"loses {best.loss:.2%}"

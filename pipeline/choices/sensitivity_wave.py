@@ -7,72 +7,73 @@ batch 0 again, with only that change made. The last shard compares their outputs
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from pipeline.data.batches import IDS, NUMBERS, in_batches
+from pipeline.data.batches import in_batches
 from pipeline.data.samples import SHORTEST_ROW, Rows, count_tokens
 from pipeline.planning import costs
 from pipeline.planning.plan import Plan
 from pipeline.storage.folders import Folder
-from pipeline.storage.store import Lane, Row, Solution, Solutions
+from pipeline.storage.store import Lane, Solution, Solutions
 from pipeline.workers.context import Context, arriving
 from pipeline.workers.executor import Executor
-from pipeline.workers.resources import Cost
-from shards.inputs.token_feeds import Decoder
+from pipeline.workers.scheduler import Task
+from shards.inputs.feeder import Batch, Feeder, Microbatch
 from shards.runtime import Runner
 from shards.spec import Shard, result_key
-from shards.tensors import Reader, Stored
+from shards.tensors import Reader, TensorRef
 
 
 @dataclass(frozen=True, kw_only=True)
-class SensitivityTask(ABC):
-    label: str
-    cost: Cost
+class SensitivityTask(Task, ABC):
     span: range
     shard: Shard
     changes: Sequence[Any]
     weights: Folder
     solutions: Solutions
-    tensors: Mapping[str, Stored]
-    decoder: Decoder
+    tensors: Mapping[str, TensorRef]
+    feeder: Feeder
     lane: Lane
     is_last: bool
-    in_wave: bool = True
+    in_wave = True
 
     @abstractmethod
-    def changed(self, change: Any, rows: list[Row], reader: Reader, context: Context) -> list[Row]:
+    def changed(self, change: Any, batch: Batch, reader: Reader, context: Context) -> Batch:
         """What the shard hands on with one change made."""
 
     @abstractmethod
-    def distance(self, expected: Row, actual: Row, context: Context) -> float: ...
+    def distance(self, expected: Microbatch, actual: Microbatch, context: Context) -> float: ...
+
+    def has_input(self) -> bool:
+        return self.lane.is_complete(self.span.start)
+
+    def discard_input(self) -> None:
+        self.lane.discard(self.span.start)
 
     def run(self, context: Context) -> list[float]:
         outputs = self._outputs(context)
         if not self.is_last:
-            for index, rows in enumerate(outputs):
-                self.lane.put(self.span.stop, index, rows)
+            for index, batch in enumerate(outputs):
+                self.lane.put(self.span.stop, index, batch)
             return []
         expected = next(outputs)
-        return [sum(self.distance(*pair, context) for pair in zip(expected, rows, strict=True)) for rows in outputs]
-
-    def through(self, runner: Runner, rows: list[Row], context: Context) -> list[Row]:
-        context.check()
-        return [runner.run(row[IDS], row, [IDS, NUMBERS, *self.shard.gives])[0] for row in rows]
+        return [sum(self.distance(*pair, context) for pair in zip(expected, batch, strict=True)) for batch in outputs]
 
     def solved_bytes(self, part: str, owner: str) -> np.ndarray:
         return Reader(self.solutions).checked(self.tensors[result_key(part, owner)])
 
-    def _outputs(self, context: Context) -> Iterator[list[Row]]:
-        reader, first = Reader(self.weights), list[Row]()
-        runner = Runner(self.shard.program, self.decoder, reader, context.device)
+    def _outputs(self, context: Context) -> Iterator[Batch]:
+        reader, first = Reader(self.weights), list[Microbatch]()
+        runner = Runner(self.shard.program, self.feeder, reader, context.device)
         with arriving(self.lane, self.span.start, context) as batches:
-            for rows in batches:
-                first = first or rows
-                yield self.through(runner, rows, context)
+            for batch in batches:
+                first = first or batch
+                yield runner.run_all(batch, self.shard.gives)
         del runner  # its session makes room for those of the changes
-        for change in self.changes:
+        for change in context.checked(self.changes):
             yield self.changed(change, first, reader, context)
 
 
@@ -87,8 +88,7 @@ class SensitivityWave:
 
     def opening_rows(self, rows: Rows) -> Rows:
         """The first few hundred tokens or, for a model of fixed length, the first row."""
-        assert self.plan.decoder is not None
-        taken, room = [], self.plan.decoder.fixed_length or costs.SENSITIVITY_TOKENS
+        taken, room = [], self.plan.feeder.fixed_length or costs.SENSITIVITY_TOKENS
         for row in rows:
             if room < SHORTEST_ROW:
                 break
@@ -96,13 +96,12 @@ class SensitivityWave:
             room -= len(row)
         return taken
 
-    def weigh(
+    def measure(
         self, kind: type[SensitivityTask], changes_of: Callable[[Shard], Mapping[str, Any]], rows: Rows
     ) -> dict[str, float]:
         """The distance that each named change makes on `rows`."""
         plan, names, tasks = self.plan, list[str](), []
-        assert plan.decoder is not None
-        Lane(self.scratch, 1).fill([[row for batch in in_batches(rows) for row in batch]])
+        Lane(self.scratch, 1).fill([chain.from_iterable(in_batches(rows))])
         for index, part in enumerate(plan.parts):
             changes, batches_in = changes_of(part.shard), 1 + len(names)
             names += changes
@@ -117,15 +116,9 @@ class SensitivityWave:
                     weights=self.weights,
                     solutions=self.solutions,
                     tensors=self.solved[part.span].tensors if part.shard.has_results else {},
-                    decoder=plan.decoder,
+                    feeder=plan.feeder,
                     lane=Lane(self.scratch, batches_in),
                     is_last=part is plan.parts[-1],
                 )
             )
-        distances = self.executor.run(
-            "Weighing",
-            tasks,
-            lambda task: task.lane.discard(task.span.start),
-            lambda task: task.lane.is_complete(task.span.start),
-        )[-1]
-        return dict(zip(names, distances, strict=True))
+        return dict(zip(names, self.executor.run("Weighing", tasks)[-1], strict=True))

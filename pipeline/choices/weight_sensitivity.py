@@ -4,12 +4,12 @@ import numpy as np
 
 from algorithms.metrics.divergence import compare
 from pipeline.choices.sensitivity_wave import SensitivityTask, SensitivityWave
-from pipeline.data.batches import IDS
 from pipeline.data.samples import Rows
 from pipeline.planning.costs import SENSITIVITY_TOKENS
-from pipeline.storage.store import Row
+from pipeline.storage.store import recall, remember
 from pipeline.workers.context import Context
-from shards.inputs.token_feeds import token_ids
+from shards.inputs.feeder import Batch, Microbatch
+from shards.inputs.token_feeder import token_ids
 from shards.runtime import Runner
 from shards.spec import TYPICAL_BITS, Shard, Weight
 from shards.tensors import Reader
@@ -17,9 +17,9 @@ from shards.tensors import Reader
 
 def losses_of(wave: SensitivityWave, rows: Rows) -> dict[str, dict[int, float]]:
     """The KL that each group adds: measured at one width, and in proportion to its error at the others."""
-    if (kls := wave.solutions.recall("sensitivity")) is None:
-        kls = wave.weigh(WeightSensitivityTask, _groups, wave.opening_rows(rows))
-        wave.solutions.remember("sensitivity", kls)
+    if (kls := recall(wave.solutions.folder, "sensitivity")) is None:
+        kls = wave.measure(WeightSensitivityTask, _groups, wave.opening_rows(rows))
+        remember(wave.solutions.folder, "sensitivity", kls)
     losses = {}
     for part in wave.plan.parts:
         for group, members in _groups(part.shard).items():
@@ -38,14 +38,15 @@ def _groups(shard: Shard) -> dict[str, list[Weight]]:
 
 
 class WeightSensitivityTask(SensitivityTask):
-    def changed(self, change: list[Weight], rows: list[Row], reader: Reader, context: Context) -> list[Row]:
+    def changed(self, change: list[Weight], batch: Batch, reader: Reader, context: Context) -> Batch:
         substitutes = {weight: self._restored(weight.typical) for weight in change}
-        runner = Runner(self.shard.program, self.decoder, reader, context.device, substitutes=substitutes)
-        return self.through(runner, rows, context)
+        runner = Runner(self.shard.program, self.feeder, reader, context.device, substitutes=substitutes)
+        return runner.run_all(batch, self.shard.gives)
 
-    def distance(self, expected: Row, actual: Row, context: Context) -> float:
-        p, q = (row[self.decoder.output].reshape(-1, row[self.decoder.output].shape[-1]) for row in (expected, actual))
-        found = compare(p, q, token_ids(expected[IDS][0])[1:], context.device.threads)
+    def distance(self, expected: Microbatch, actual: Microbatch, context: Context) -> float:
+        logits = (microbatch.values[self.feeder.output] for microbatch in (expected, actual))
+        p, q = (each.reshape(-1, each.shape[-1]) for each in logits)
+        found = compare(p, q, token_ids(expected.samples[0])[1:], context.device.threads)
         return float(np.nan_to_num(found.mean_kl, nan=np.inf).clip(max=1e9)) * found.tokens / SENSITIVITY_TOKENS
 
     def _restored(self, weight: Weight) -> np.ndarray:

@@ -6,26 +6,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.data.spool import Example
-from pipeline.storage.store import Row
+from shards.inputs.feeder import Microbatch
 
 BATCH_TOKENS = 512
-IDS, NUMBERS = "\0ids", "\0numbers"  # no graph value has these names
 Sample = np.ndarray | Example
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Runs of the model. Their arrays are put together only when they are wanted."""
+class PendingBatch:
+    """Its microbatches' arrays are put together only when they are wanted."""
 
     rows: Sequence[Sample]
-    runs: list[list[int]]
+    runs: list[list[int]]  # the numbers of each microbatch's rows
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[Microbatch]:
         for run in self.runs:
-            yield {IDS: np.stack([np.asarray(self.rows[number]) for number in run]), NUMBERS: np.array(run)}
+            yield Microbatch({}, np.stack([np.asarray(self.rows[number]) for number in run]), np.array(run))
 
 
-def in_batches(rows: Sequence[Sample], stacked: bool = False, only: Iterable[int] | None = None) -> list[Batch]:
+def in_batches(rows: Sequence[Sample], stacked: bool = False, only: Iterable[int] | None = None) -> list[PendingBatch]:
     """The rows, or `only` those of some numbers.
 
     Short rows share a batch, so that Hessian updates and transfers stay large. Rows of one length may also be `stacked`
@@ -44,12 +43,7 @@ def in_batches(rows: Sequence[Sample], stacked: bool = False, only: Iterable[int
             runs.append([])
         runs[-1].append(number)
         tokens += len(rows[number])
-    return [Batch(rows, runs) for runs in batches]
-
-
-def lengths_of(batch: Iterable[Row]) -> list[int]:
-    """Of its rows of tokens. Samples of tensors have none."""
-    return [len(ids) for run in batch if run[IDS].ndim > 1 for ids in run[IDS]]
+    return [PendingBatch(rows, runs) for runs in batches]
 
 
 def _form(row: Sample) -> tuple[int, np.dtype]:

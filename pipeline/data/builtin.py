@@ -15,7 +15,8 @@ from pipeline.data.conversations import Conversation
 from pipeline.job import DEFAULT_TOKENS, GATE_TOKENS
 from pipeline.models.source import TOKENIZER_FILE, Source
 from shards.errors import InputError
-from shards.inputs.token_feeds import TOKENS, Decoder, marked, unmarked
+from shards.inputs.feeder import Feeder
+from shards.inputs.token_feeder import TOKENS, marked, unmarked
 
 if TYPE_CHECKING:
     from pipeline.data.tokens import Tokenization
@@ -31,8 +32,8 @@ COMMONEST_SHARE = 0.5  # of one token in the text, above which the tokenizer doe
 class BuiltIn:
     """Its rows all have `length` tokens."""
 
-    def __init__(self, source: Source, decoder: Decoder, vocabulary: int | None, length: int) -> None:
-        self._source, self._decoder, self._vocabulary, self._length = source, decoder, vocabulary, length
+    def __init__(self, source: Source, feeder: Feeder, vocabulary: int | None, length: int) -> None:
+        self._source, self._feeder, self._vocabulary, self._length = source, feeder, vocabulary, length
 
     @cached_property
     def _held_back(self) -> list[np.ndarray]:
@@ -78,7 +79,7 @@ class BuiltIn:
     def _tokenization(self) -> Tokenization:
         from pipeline.data.tokens import Tokenization  # Arrow and the tokenizer are slow to import
 
-        return Tokenization(self._source, self._decoder, self._vocabulary, None)
+        return Tokenization(self._source, self._feeder, self._vocabulary, None)
 
     def _passages(self, name: str) -> list[np.ndarray]:
         lines = (TEXT_FOLDER / name).read_bytes().splitlines()

@@ -14,7 +14,7 @@ import pyarrow as pa
 from fsspec.utils import glob_translate
 
 from pipeline.data.arrow_records import read_arrow, read_parquet
-from pipeline.data.records import Columns, Reader, Records, from_python
+from pipeline.data.records import Columns, RecordReader, Records, from_python
 from pipeline.data.text_records import read_json, read_json_lines, read_table, read_text
 from pipeline.job import Data
 from pipeline.redaction import redacted
@@ -22,7 +22,7 @@ from pipeline.storage.folders import Folder
 from pipeline.storage.locations import open_folder
 from shards.errors import InputError
 
-READERS: dict[str, Reader] = {
+READERS: dict[str, RecordReader] = {
     ".parquet": read_parquet,
     ".arrow": read_arrow,
     ".arrows": read_arrow,
@@ -55,7 +55,7 @@ def read_records(data: Data, columns: Columns) -> Records:
         yield from read_file(folder, name, columns, READERS)
 
 
-def read_file(folder: Folder, name: str, columns: Columns, readers: Mapping[str, Reader]) -> Records:
+def read_file(folder: Folder, name: str, columns: Columns, readers: Mapping[str, RecordReader]) -> Records:
     label, (kind, compression) = folder.label(name), suffixes(name)
     try:
         with folder.open(name) as stored:

@@ -15,7 +15,7 @@ from pipeline.models.source import GENAI_CONFIG, Source, open_source
 from shards.errors import InputError
 from shards.inference.sessions import explained, open_session
 from shards.inputs.detect import free_inputs
-from shards.inputs.token_feeds import EMBEDDINGS, TOKENS, as_records, token_ids
+from shards.inputs.token_feeder import EMBEDDINGS, TOKENS, as_records, token_ids
 
 
 def with_embedding_graph(source: Source, job: Job) -> Source:

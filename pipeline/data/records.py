@@ -108,7 +108,7 @@ class Columns:
         return chosen
 
 
-Reader = Callable[[BinaryIO, str, Columns], Records]
+RecordReader = Callable[[BinaryIO, str, Columns], Records]
 
 
 def plain(column: str) -> str:

@@ -19,8 +19,9 @@ from pipeline.models.source import Source
 from pipeline.redaction import redacted
 from pipeline.report import CalibrationData, GateData
 from shards.errors import InputError
-from shards.inputs.tensor_feeds import Signature
-from shards.inputs.token_feeds import SCORED, Decoder, is_marked, token_ids, unmarked
+from shards.inputs.feeder import Feeder
+from shards.inputs.tensor_feeder import TensorFeeder
+from shards.inputs.token_feeder import SCORED, is_marked, token_ids, unmarked
 
 if TYPE_CHECKING:
     from pipeline.data.tokens import Tokenization
@@ -99,29 +100,29 @@ def are_tensors(rows: Rows) -> bool:
     return bool(rows) and isinstance(rows[0], Example)
 
 
-def row_length(job: Job, decoder: Decoder) -> int:
-    if decoder.fixed_length and job.seq_len not in (None, decoder.fixed_length):
-        raise InputError(f"The model only takes rows of {decoder.fixed_length} tokens. Leave out --seq-len.")
-    if job.seq_len and decoder.context_length and job.seq_len > decoder.context_length:
-        raise InputError(f"--seq-len {job.seq_len} is over the model's limit of {decoder.context_length}. Lower it.")
-    return decoder.fixed_length or job.seq_len or min(DEFAULT_SEQ_LEN, decoder.context_length or DEFAULT_SEQ_LEN)
+def row_length(job: Job, feeder: Feeder) -> int:
+    if feeder.fixed_length and job.seq_len not in (None, feeder.fixed_length):
+        raise InputError(f"The model only takes rows of {feeder.fixed_length} tokens. Leave out --seq-len.")
+    if job.seq_len and feeder.context_length and job.seq_len > feeder.context_length:
+        raise InputError(f"--seq-len {job.seq_len} is over the model's limit of {feeder.context_length}. Lower it.")
+    return feeder.fixed_length or job.seq_len or min(DEFAULT_SEQ_LEN, feeder.context_length or DEFAULT_SEQ_LEN)
 
 
-def choose_samples(job: Job, source: Source, decoder: Decoder, vocabulary: int | None, calibrates: bool) -> Samples:
+def choose_samples(job: Job, source: Source, feeder: Feeder, vocabulary: int | None, calibrates: bool) -> Samples:
     own_data: GateData = "validation data" if job.validation else "held-out calibration rows"
-    if isinstance(decoder, Signature):
+    if isinstance(feeder, TensorFeeder):
         _require_data(job, calibrates, "The model's inputs")
-        calibration, gate = _choose_examples(job, source, decoder, vocabulary, calibrates)
-        return Samples(calibration, (GateSet(own_data, gate),), decoder.takes_batches)
+        calibration, gate = _choose_examples(job, source, feeder, vocabulary, calibrates)
+        return Samples(calibration, (GateSet(own_data, gate),), feeder.takes_batches)
 
-    if given := decoder.named("given"):
+    if given := feeder.named("given"):
         _require_data(job, calibrates, f"The model's input {given[0]!r}")
     calibration, gate = [], []
     if job.calibration or job.validation:
-        calibration, gate = _choose_rows(job, source, decoder, vocabulary, calibrates)
-    own = Samples(calibration, (GateSet(own_data, gate),) if gate else (), decoder.takes_batches)
+        calibration, gate = _choose_rows(job, source, feeder, vocabulary, calibrates)
+    own = Samples(calibration, (GateSet(own_data, gate),) if gate else (), feeder.takes_batches)
     if not given:
-        return _with_built_in(job, own, BuiltIn(source, decoder, vocabulary, row_length(job, decoder)), calibrates)
+        return _with_built_in(job, own, BuiltIn(source, feeder, vocabulary, row_length(job, feeder)), calibrates)
     if job.validate and not gate:
         raise InputError("Validation needs a row that calibration did not use. Add data, or pass --no-validate.")
     return own
@@ -169,18 +170,18 @@ def _distinct_pairs(rows: Rows) -> int:
 
 
 def _choose_rows(
-    job: Job, source: Source, decoder: Decoder, vocabulary: int | None, calibrates: bool
+    job: Job, source: Source, feeder: Feeder, vocabulary: int | None, calibrates: bool
 ) -> tuple[Rows, Rows]:
     """The user's own: those for calibration, and those for the gate."""
     from pipeline.data.tokens import Tokenization  # Arrow and the tokenizer are slow to import
 
     length, tokenization = (
-        row_length(job, decoder),
-        Tokenization(source, decoder, vocabulary, job.column, job.samples or 0),
+        row_length(job, feeder),
+        Tokenization(source, feeder, vocabulary, job.column, job.samples or 0),
     )
 
     def rows_of(data: Data) -> Iterator[np.ndarray]:
-        rows = cut_into_rows(tokenization, data, decoder, length, marks_answers=job.validate)
+        rows = cut_into_rows(tokenization, data, feeder, length, marks_answers=job.validate)
         most_needed = (job.samples or DEFAULT_TOKENS // SHORTEST_ROW) + GATE_TOKENS
         return rows if job.shuffle is None else _shuffled(rows, job.shuffle, most_needed, np.asarray)
 
@@ -222,15 +223,15 @@ def _require_enough_for_gate(job: Job, gate: Rows, calibration: Rows) -> None:
 
 
 def _choose_examples(
-    job: Job, source: Source, signature: Signature, vocabulary: int | None, calibrates: bool
+    job: Job, source: Source, feeder: TensorFeeder, vocabulary: int | None, calibrates: bool
 ) -> tuple[Rows, Rows]:
     """As `_choose_rows`, for a model that is not a language model."""
-    from pipeline.data.feeds import Feeding  # Arrow and the tokenizer are slow to import
+    from pipeline.data.tensor_samples import SampleReader  # Arrow and the tokenizer are slow to import
 
-    feeding, spool, wanted = Feeding(job, source, signature, vocabulary), Spool(), job.samples or DEFAULT_SAMPLES
+    reader, spool, wanted = SampleReader(job, source, feeder, vocabulary), Spool(), job.samples or DEFAULT_SAMPLES
 
     def examples_of(data: Data) -> Iterator[Example]:
-        feeds = feeding.samples(data)
+        feeds = reader.samples(data)
         if (first := next(feeds, None)) is None:
             raise InputError(f"{_label(data)} has no usable samples. Pass other data, or a reader that is not used up.")
         if job.shuffle is None:
@@ -274,10 +275,10 @@ def take_tokens(rows: Iterator[np.ndarray], tokens: int) -> Rows:
 
 
 def cut_into_rows(
-    tokenization: Tokenization, data: Data, decoder: Decoder, length: int, marks_answers: bool = False
+    tokenization: Tokenization, data: Data, feeder: Feeder, length: int, marks_answers: bool = False
 ) -> Iterator[np.ndarray]:
     """Every row of a long document starts as the document does, if that is with the model's start token."""
-    shortest, empty = decoder.fixed_length or SHORTEST_ROW, True
+    shortest, empty = feeder.fixed_length or SHORTEST_ROW, True
     for document in tokenization.documents(data, marks_answers):
         opening = min(tokenization.opening_length(document), length - 1) if len(document) > length else 0
         for start in range(opening, len(document), length - opening):

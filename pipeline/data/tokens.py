@@ -15,7 +15,8 @@ from pipeline.data.records import CONTENT, MASK, MOST_EMPTY, ROW_LIMIT, Columns,
 from pipeline.job import Data
 from pipeline.models.source import TOKENIZER_FILE, Source
 from shards.errors import InputError
-from shards.inputs.token_feeds import SCORED, TOKENS, Decoder, as_records, marked, token_ids, unmarked
+from shards.inputs.feeder import Feeder
+from shards.inputs.token_feeder import SCORED, TOKENS, as_records, marked, token_ids, unmarked
 
 PIECE_CHARACTERS = 2**19
 BY_COLUMN = ("positions", "zeros", "given")
@@ -23,17 +24,17 @@ BY_COLUMN = ("positions", "zeros", "given")
 
 class Tokenization:
     def __init__(
-        self, source: Source, decoder: Decoder, vocabulary: int | None, column: str | None, samples: int = 0
+        self, source: Source, feeder: Feeder, vocabulary: int | None, column: str | None, samples: int = 0
     ) -> None:
         self._source = source
         self._vocabulary = vocabulary
         self._columns = Columns(
             named=column,
             samples=samples,
-            token_input=next(iter(decoder.named("tokens")), "input_ids"),
-            other_inputs=tuple(spec.name for spec in decoder.inputs if spec.role in BY_COLUMN and not spec.axes),
+            token_input=next(iter(feeder.named("tokens")), "input_ids"),
+            other_inputs=tuple(spec.name for spec in feeder.inputs if spec.role in BY_COLUMN and not spec.axes),
         )
-        self._required = decoder.named("given")
+        self._required = feeder.named("given")
 
     def documents(self, data: Data, marks_answers: bool = False) -> Iterator[np.ndarray]:
         """With `marks_answers`, a conversation says which of its tokens the gate is to score."""

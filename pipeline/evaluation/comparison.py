@@ -23,9 +23,9 @@ from pipeline.evaluation.isolation import isolated
 from pipeline.evaluation.measurements import Profile
 from pipeline.evaluation.ranking import Evaluation, Score, ranked
 from pipeline.job import GATE_TOKENS, Job
+from pipeline.models.feeders import token_feeder_of
 from pipeline.models.finding import find_model
 from pipeline.models.source import Source, open_source
-from pipeline.planning.plan import decoder_of
 from pipeline.progress import Progress
 from pipeline.redaction import redacted
 from pipeline.report import finite
@@ -35,7 +35,7 @@ from shards import views
 from shards.errors import InputError
 from shards.inference.whole_model import WholeModel
 from shards.inputs.detect import main_output
-from shards.inputs.token_feeds import Decoder, token_ids
+from shards.inputs.token_feeder import TokenFeeder, token_ids
 
 SAVED_LOGITS_BYTES = 2**32  # the float model's wait on disk; with more data, the models take several turns
 Run = Callable[..., list[Any]]  # a measurement, on a model that is loaded
@@ -46,7 +46,7 @@ Location = str | os.PathLike[str]
 class ComparedModel:
     name: str
     source: Source
-    decoder: Decoder
+    feeder: TokenFeeder
     vocabulary: int | None  # if the graph declares it
 
 
@@ -82,10 +82,10 @@ def evaluate(
     models = [_enter(urls[0], None)]
     models += [_enter(url, models[0].source) for url in urls[1:]]
     vocabulary = _one_vocabulary(models, [model.vocabulary for model in models])
-    decoder = _strictest(models)
-    tokenization = Tokenization(models[0].source, decoder, vocabulary, job.column)
-    rows = _rows(job, os.fspath(data), tokenization, decoder) if data else []
-    exam = set_exam(os.fspath(questions), shots, per_subject, tokenization, decoder) if questions else None
+    feeder = _strictest(models)
+    tokenization = Tokenization(models[0].source, feeder, vocabulary, job.column)
+    rows = _rows(job, os.fspath(data), tokenization, feeder) if data else []
+    exam = set_exam(os.fspath(questions), shots, per_subject, tokenization, feeder) if questions else None
 
     device = Device(job.threads or machine.cores())
     with ExitStack() as downloads:
@@ -115,10 +115,10 @@ def _enter(url: Location, original: Source | None) -> ComparedModel:
         source = replace(source, companions=original.companions | source.companions)
     view = views.flat_view(source.load())
     with _naming(name):
-        decoder = decoder_of(view, source)
+        feeder = token_feeder_of(view, source)
     shape = main_output(view.graph).shape
     width = shape[-1] if shape else None
-    return ComparedModel(name, source, decoder, width if isinstance(width, int) else None)
+    return ComparedModel(name, source, feeder, width if isinstance(width, int) else None)
 
 
 def _one_vocabulary(models: Sequence[ComparedModel], sizes: Sequence[int | None]) -> int | None:
@@ -131,10 +131,10 @@ def _one_vocabulary(models: Sequence[ComparedModel], sizes: Sequence[int | None]
     return sizes[0]
 
 
-def _strictest(models: Sequence[ComparedModel]) -> Decoder:
+def _strictest(models: Sequence[ComparedModel]) -> TokenFeeder:
     """The float model's inputs, with the limits of all."""
-    decoders = [model.decoder for model in models]
-    fixed = {decoder.fixed_length for decoder in decoders if decoder.fixed_length}
+    feeders = [model.feeder for model in models]
+    fixed = {feeder.fixed_length for feeder in feeders if feeder.fixed_length}
     if len(fixed) > 1:
         raise InputError(
             f"The models only take rows of fixed lengths, which differ: {sorted(fixed)}. Export them alike."
@@ -143,12 +143,12 @@ def _strictest(models: Sequence[ComparedModel]) -> Decoder:
         raise InputError(
             "Some of the models have an encoder, and some do not. Pass models that were made from the first."
         )
-    context = min((decoder.context_length for decoder in decoders if decoder.context_length), default=None)
-    return replace(decoders[0], fixed_length=min(fixed, default=None), context_length=context)
+    context = min((feeder.context_length for feeder in feeders if feeder.context_length), default=None)
+    return replace(feeders[0], fixed_length=min(fixed, default=None), context_length=context)
 
 
-def _rows(job: Job, url: str, tokenization: Tokenization, decoder: Decoder) -> Rows:
-    rows = cut_into_rows(tokenization, url, decoder, row_length(job, decoder))
+def _rows(job: Job, url: str, tokenization: Tokenization, feeder: TokenFeeder) -> Rows:
+    rows = cut_into_rows(tokenization, url, feeder, row_length(job, feeder))
     return list(islice(rows, job.samples)) if job.samples else take_tokens(rows, GATE_TOKENS)
 
 
@@ -173,7 +173,7 @@ class _Bench:
         for model in models:
             folder = downloads.enter_context(model.source.folder.on_disk(model.source.files))
             graphs = [folder / name for name in model.source.graphs]
-            self._loaders.append(partial(WholeModel.load, graphs, model.decoder, device, qdq_level))
+            self._loaders.append(partial(WholeModel.load, graphs, model.feeder, device, qdq_level))
 
     def scores(self, rows: Rows, exam: Exam | None) -> list[Score]:
         everyone = range(len(self._models))

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
+from string import ascii_uppercase as LETTERS
 
 from pipeline.data.tokens import Tokenization
-from pipeline.evaluation.questions import LETTERS, Question, read_questions
+from pipeline.evaluation.questions import Question, read_questions
 from pipeline.evaluation.ranking import Marks
 from shards.errors import InputError
 from shards.inference.multiple_choice import Prompt
-from shards.inputs.token_feeds import Decoder
+from shards.inputs.token_feeder import TokenFeeder
 
 DEFAULT_SHOTS = 5
 Answers = Sequence[int | None]
@@ -32,11 +33,11 @@ class Exam:
 
 
 def set_exam(
-    url: str, shots: int | None, per_subject: int | None, tokenization: Tokenization, decoder: Decoder
+    url: str, shots: int | None, per_subject: int | None, tokenization: Tokenization, feeder: TokenFeeder
 ) -> Exam:
     if (shots or 0) < 0 or (per_subject is not None and per_subject < 1):
         raise InputError("--shots must be 0 or more, and --per-subject 1 or more.")
-    if decoder.named("given") or len(decoder.named("tokens")) > 1:
+    if feeder.named("given") or len(feeder.named("tokens")) > 1:
         raise InputError("Multiple choice needs a decoder that takes text alone. Leave out --questions.")
     subjects, examples = read_questions(url)
     if shots is None:
@@ -47,7 +48,7 @@ def set_exam(
         subjects = {name: questions[shots:] for name, questions in subjects.items()}
     subjects = {name: questions[:per_subject] for name, questions in subjects.items()}
 
-    limit, prompts, shortened = decoder.fixed_length or decoder.context_length, [], 0
+    limit, prompts, shortened = feeder.fixed_length or feeder.context_length, [], 0
     for name, questions in subjects.items():
         shown = examples.get(name, [])[:shots]
         if len(shown) < shots:

@@ -15,7 +15,7 @@ from algorithms.metrics.divergence import Divergence, compare
 from shards.inference.multiple_choice import Prompt, log_likelihoods
 from shards.inference.predictions import decode_divergence
 from shards.inference.whole_model import Cache, WholeModel
-from shards.inputs.token_feeds import token_ids
+from shards.inputs.token_feeder import token_ids
 
 PROMPT_TOKENS = 128
 DECODE_TOKENS = 32
@@ -33,9 +33,9 @@ class Profile:
 
 def profile(model: WholeModel, row: np.ndarray) -> Iterator[Profile]:
     """Speeds are medians, in tokens a second. `row` is repeated or cut to the length that is needed."""
-    decoder = model.decoder
-    ids = np.resize(row, decoder.fixed_length or PROMPT_TOKENS + DECODE_TOKENS)[: decoder.context_length]
-    prompt = decoder.fixed_length or len(ids) * PROMPT_TOKENS // (PROMPT_TOKENS + DECODE_TOKENS)
+    feeder = model.feeder
+    ids = np.resize(row, feeder.fixed_length or PROMPT_TOKENS + DECODE_TOKENS)[: feeder.context_length]
+    prompt = feeder.fixed_length or len(ids) * PROMPT_TOKENS // (PROMPT_TOKENS + DECODE_TOKENS)
 
     def seconds(start: int, stop: int, past: Cache) -> float:
         started = time.perf_counter()

@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import cached_property
@@ -18,7 +18,8 @@ from shards import views
 from shards.errors import InputError
 from shards.graph import onnx_graph
 from shards.graph.inline_weights import without_weights
-from shards.inputs.token_feeds import EMBEDDINGS
+from shards.inputs.token_feeder import EMBEDDINGS
+from shards.spec import Shard
 from shards.tensors import Reader
 
 GRAPH_FILE = "model.onnx"
@@ -43,6 +44,20 @@ class Attachment:
 
     folder: Folder
     name: str
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    """Where a task reads its weights, with the files' quick digests as the job found them."""
+
+    folder: Folder
+    quick_digests: Mapping[str, str] = field(default_factory=dict)
+
+    def check(self, shard: Shard) -> None:
+        """Nothing made from other bytes may be stored under this job's key, even if the driver dies."""
+        used = {tensor.location for tensor in (*shard.program.tensors, *(weight.tensor for weight in shard.weights))}
+        if any(self.folder.quick_digest(name) != self.quick_digests[name] for name in used & self.quick_digests.keys()):
+            raise InputError(f"The model in {self.folder.label()} changed during the run. Run again.")
 
 
 @dataclass(frozen=True)
@@ -90,8 +105,8 @@ class Source:
         return self.folder, self.files, list(self.graphs)
 
     @cached_property
-    def quick_digests(self) -> dict[str, str]:
-        return {name: self.folder.quick_digest(name) for name in self.data_sizes}
+    def weights(self) -> WeightFiles:
+        return WeightFiles(self.folder, {name: self.folder.quick_digest(name) for name in self.data_sizes})
 
     def fingerprint(self) -> list[str]:
         return [*map(xxhash.xxh3_128_hexdigest, self.graphs.values()), *map(self.folder.fingerprint, self.data_sizes)]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from pipeline.report import ShardResult, Shift, WeightResult
+from pipeline.report import ShardResult, TaskSpan, WeightResult
 
 Tick = tuple[float, float]  # a value and its place
 
@@ -85,8 +85,8 @@ def bit_shares(results: Iterable[WeightResult]) -> list[tuple[int, float, float]
     return shares
 
 
-def time_axis(timeline: Sequence[Shift]) -> tuple[Axis, str, int]:
+def time_axis(timeline: Sequence[TaskSpan]) -> tuple[Axis, str, int]:
     """With its unit, and the seconds in that."""
-    end = max((shift.end for shift in timeline), default=0)
+    end = max((span.end for span in timeline), default=0)
     unit, seconds = ("h", 3600) if end > 18_000 else ("min", 60) if end > 300 else ("s", 1)
     return Axis.covering(end / seconds, rounded_up=False), unit, seconds

@@ -32,7 +32,7 @@ def report_page(report: Report) -> bytes:
         mean_rounding_error=charts.root_mean(result.rounding_error for result in compared),
         bit_shares=charts.bit_shares(results),
         time_axis=charts.time_axis(report.timeline),
-        stages=list(dict.fromkeys(shift.stage for shift in sorted(report.timeline, key=lambda shift: shift.start))),
+        stages=list(dict.fromkeys(span.stage for span in sorted(report.timeline, key=lambda span: span.start))),
     )
     return _sealed(page.encode())
 

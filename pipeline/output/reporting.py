@@ -1,5 +1,6 @@
 """The parts of a report that come from the settings, the rows and the solves."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from pipeline.report import (
 )
 from pipeline.schedules.checkpoints import keyed_settings
 from pipeline.storage.store import Solution
+from shards.activations.rewrite import ActivationOutcome
 from shards.spec import Shard, SolveLog
 
 IN_BLOCKS = "it is rounded in blocks: it is the head, experts, shared by several activations, or narrower than 8 bits"
@@ -46,15 +48,15 @@ def shard_results(plan: Plan, solved: Mapping[range, Solution], resumed: Collect
     return [_shard_result(part.shard, solved[part.span].solve_log, part.span in resumed) for part in parts]
 
 
-def activations_of(job: Job, plan: Plan, solve_log: SolveLog) -> Activations | None:
-    if (outcome := plan.activations) is None:
+def activations_of(plan: Plan, outcome: ActivationOutcome | None, solve_log: SolveLog) -> Activations | None:
+    if outcome is None:
         return None
     weights = [weight for part in plan.parts for weight in part.shard.weights if weight.multiplied]
-    unused = outcome.integer_weights | outcome.float_weights
+    unused = outcome.integer_weights | outcome.float_weights.keys()
     return Activations(
-        type=job.activations,
+        type=outcome.config.activations,
         integer_share=outcome.share,
-        operators=outcome.counts,
+        operators=Counter(outcome.quantized.values()),
         float_nodes=[FloatNode(name=name, operator=kind, reason=why) for name, (kind, why) in outcome.floats.items()],
         weight_only={w.name: outcome.reasons.get(w.name, IN_BLOCKS) for w in weights if w.name not in unused},
         smoothing={

@@ -7,26 +7,33 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from pipeline.models.feeders import tensor_feeder_of, token_feeder_of
 from pipeline.models.source import Source
-from pipeline.planning.plan import Plan, decoder_of, signature_of
+from pipeline.planning.plan import Plan, Rewritten
 from pipeline.report import File
 from pipeline.storage.folders import Folder
 from shards import views
 from shards.graph import onnx_graph
-from shards.inputs.tensor_feeds import Signature
-from shards.inputs.token_feeds import Decoder
+from shards.inputs.feeder import Feeder
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Stitched:
     plan: Plan
+    rewritten: Rewritten
     source: Source
     folder: Folder
     files: Mapping[str, File]
     graphs: list[str]  # those of the files
-    qdq_level: int
-    is_bf16: bool
     kept_in_fp32: list[str]  # the values that fp16 could not hold
+
+    @property
+    def qdq_level(self) -> int:
+        return self.plan.analysis.job.accuracy_level or 1
+
+    @property
+    def is_bf16(self) -> bool:
+        return self.plan.analysis.inventory.float_type == ir.DataType.BFLOAT16
 
     @property
     def size(self) -> int:
@@ -51,7 +58,7 @@ class Stitched:
         return views.flat_view(self.load())
 
     @cached_property
-    def decoder(self) -> Decoder:
-        if self.plan.decoder is None or isinstance(self.plan.decoder, Signature):
-            return signature_of(self.view, self.source)
-        return replace(decoder_of(self.view, self.source), selections=self.plan.decoder.selections)
+    def feeder(self) -> Feeder:
+        if not self.plan.feeder.predicts_tokens:
+            return tensor_feeder_of(self.view, self.source)
+        return replace(token_feeder_of(self.view, self.source), selections=self.plan.feeder.selections)

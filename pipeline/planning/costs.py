@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from algorithms.compute.tiles import tiles
-from algorithms.methods.registry import METHODS
+from algorithms.methods.registry import rounding_of
 from algorithms.statistics.hessian import buffered_tokens
 from pipeline.data.batches import BATCH_TOKENS
 from pipeline.workers.resources import Cost
@@ -47,9 +47,8 @@ class Workload:
 
 def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> Cost:
     """For a task that runs `tokens_run` through the shard, and may solve it."""
-    if shard.scheme and solves:
-        return _linear_cost(shard, tokens_run, load)
-    sites, plain = (shard.sites, shard.plain) if solves else ((), ())
+    sites = shard.hessian_sites if solves else []
+    plain = [weight for weight in shard.plain if solves and not weight.linear]
     held = _held_bytes(shard) if tokens_run or sites else 0
     hessians = sum(4 * site.k**2 for site in sites)
     buffers = sum(4 * site.k * buffered_tokens(site.k) for site in sites)
@@ -65,32 +64,23 @@ def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> C
     flops: float = tokens_run * _forward_flops(shard, load)
     flops += sum(site.k**2 * (load.calibration_tokens + site.k / 3 + sum(w.n for w in site.variants)) for site in sites)
     loops = GPTQ_SECONDS_PER_WEIGHT * sum(w.k * w.n for site in sites for w in site.variants)
-    method = METHODS[shard.method]
-    searches = shard.method != "rtn" and not (method.calibrated or method.activations)
-    loops += (SEARCH_SECONDS_PER_WEIGHT if searches else RTN_SECONDS_PER_WEIGHT) * sum(
-        w.k * w.n * len(w.variants) for w in plain
-    )
+    per_weight = RTN_SECONDS_PER_WEIGHT if rounding_of(shard.method) == "rtn" else SEARCH_SECONDS_PER_WEIGHT
+    loops += per_weight * sum(w.k * w.n * len(w.variants) for w in plain)
     loops += SECONDS_PER_ACTIVATION * tokens_run * sum(n for _, n in shard.products)
     moved = held + 2 * tokens_run * shard.carried_bytes
     memory = PROCESS_BYTES + held + hessians + running + max([buffers, *solving, *rounding])
+    if solves:  # a weight that meets quantized activations is rounded whole: a scaled copy, then its codes
+        sizes = [weight.k * weight.n for weight in shard.weights if weight.linear]
+        memory += HISTOGRAM_BYTES * len(shard.ranged) + LINEAR_BYTES_PER_WEIGHT * max(sizes, default=0)
+        counted = tokens_run * sum(k + n for k, n in shard.products) * shard.needs_ranges
+        loops += SEARCH_SECONDS_PER_WEIGHT * sum(sizes) + SECONDS_PER_ACTIVATION * counted
     return Cost(memory, flops, loops, SECONDS_PER_BYTE * moved, suits_gpu=True)
-
-
-def _linear_cost(shard: Shard, tokens_run: int, load: Workload) -> Cost:
-    """A method for activations keeps no Hessian, and rounds whole weights: a scaled copy, then its codes."""
-    blocks = tuple(weight for weight in shard.plain if not weight.linear)
-    cost = shard_cost(replace(shard, scheme=None, sites=(), plain=blocks), tokens_run, True, load)
-    sizes = [weight.k * weight.n for weight in shard.weights if weight.linear]
-    memory = HISTOGRAM_BYTES * len(shard.ranged) + LINEAR_BYTES_PER_WEIGHT * max(sizes, default=0)
-    counted = tokens_run * sum(k + n for k, n in shard.products) * shard.measures
-    loops = SEARCH_SECONDS_PER_WEIGHT * sum(sizes) + SECONDS_PER_ACTIVATION * counted
-    return replace(cost, memory=cost.memory + memory, core_seconds=cost.core_seconds + loops)
 
 
 def handover_costs(shard: Shard, tokens_run: int, load: Workload) -> tuple[Cost, Cost]:
     """Calibrating and storing the Hessians; fetching them with the weights, and solving."""
     whole, solve = shard_cost(shard, tokens_run, True, load), solve_cost(shard, load)
-    triangles = SECONDS_PER_REMOTE_BYTE * sum(2 * site.k**2 for site in shard.sites if not shard.scheme)
+    triangles = SECONDS_PER_REMOTE_BYTE * sum(2 * site.k**2 for site in shard.hessian_sites)
     weights = SECONDS_PER_REMOTE_BYTE * sum(weight.tensor.nbytes for weight in shard.weights)
     flops, loops = whole.flops - solve.flops, whole.core_seconds - solve.core_seconds
     calibration = replace(whole, flops=flops, core_seconds=loops, seconds=whole.seconds + triangles)

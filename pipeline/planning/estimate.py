@@ -9,7 +9,7 @@ from pipeline import units
 from pipeline.job import Job
 from pipeline.planning import costs
 from pipeline.planning.plan import Plan
-from pipeline.planning.simulation import SimulatedTask, simulate
+from pipeline.planning.simulation import SimulatedTask, SimulatedWaveTask, simulate
 from pipeline.storage.folders import Folder, LocalFolder
 from pipeline.workers.resources import Node, Worker, WorkerPolicy
 from shards.errors import InputError
@@ -21,7 +21,7 @@ SMALL_BYTES = 2**30
 
 
 def policy_for(job: Job, plan: Plan) -> WorkerPolicy:
-    return WorkerPolicy(plan.worker_bytes, job.workers, job.threads, job.device != "cpu" and plan.decoder is not None)
+    return WorkerPolicy(plan.worker_bytes, job.workers, job.threads, job.device != "cpu" and plan.analysis.runs_model)
 
 
 def memory_limits(job: Job, nodes: Sequence[Node]) -> tuple[int, int]:
@@ -53,11 +53,11 @@ def first_wave(plan: Plan, fastest: Worker) -> list[SimulatedTask]:
     tasks = []
     for part in plan.parts:
         share = 1 - fastest.seconds(costs.solve_cost(part.shard, load)) / max(fastest.seconds(part.cost), 1e-9)
-        task = SimulatedTask(part.cost, batches if part.tokens_run else 0, share)
+        task = SimulatedWaveTask(part.cost, batches, share) if part.tokens_run else SimulatedTask(part.cost)
         if part.shard.sites:
             calibration, solve = costs.handover_costs(part.shard, part.tokens_run, load)
             share *= fastest.seconds(part.cost) / fastest.seconds(calibration)
-            task = replace(task, halves=(SimulatedTask(calibration, batches, share), SimulatedTask(solve)))
+            task = replace(task, handover=(SimulatedWaveTask(calibration, batches, share), SimulatedTask(solve)))
         tasks.append(task)
     return tasks
 
@@ -65,13 +65,13 @@ def first_wave(plan: Plan, fastest: Worker) -> list[SimulatedTask]:
 def seconds_on(plan: Plan, workers: Sequence[Worker]) -> float:
     """Simulated, from the first task to the last."""
     load, solving = plan.load, first_wave(plan, workers[0])
-    files = min(-(-plan.output_bytes // plan.file_cap), len(plan.result_keys))
+    files = plan.data_files
     stages = [solving, [SimulatedTask(costs.copy_cost(plan.output_bytes // files))] * files]
     if load.gate_tokens:
         gate = [replace(costs.quantized_run_cost(part.shard, load), memory=0) for part in plan.parts[:-1]]
         batches = -(-load.gate_tokens // load.batch_tokens)
         heads = costs.comparison_shares(plan.parts[-1].shard, load, batches, len(workers))
-        stages += [[SimulatedTask(cost, batches) for cost in gate], [SimulatedTask(cost) for _, cost in heads]]
+        stages += [[SimulatedWaveTask(cost, batches) for cost in gate], [SimulatedTask(cost) for _, cost in heads]]
         whole = costs.whole_model_cost(plan.output_bytes)
         if not any(whole.memory <= worker.memory for worker in workers):
             whole = replace(costs.chained_model_cost(plan.output_bytes, plan.worker_bytes), memory=0)

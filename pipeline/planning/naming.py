@@ -43,8 +43,8 @@ def file_cap(job: Job, output_bytes: int) -> int:
 
 
 class Naming:
-    def __init__(self, job: Job, source: Source, is_half: bool) -> None:
-        self._job, self._source, self._is_half = job, source, is_half
+    def __init__(self, job: Job, source: Source, is_fp16: bool) -> None:
+        self._job, self._source, self._is_fp16 = job, source, is_fp16
         self.for_web = job.layout == "transformers.js"
         keeps_names = len(source.graphs) > 1 or not source.attachments.keys().isdisjoint((GRAPH_FILE, *USUAL_PARTS))
         self.graphs = list(source.graphs) if keeps_names else [GRAPH_FILE]
@@ -53,12 +53,15 @@ class Naming:
         if self.for_web:
             if "config.json" not in source.companions:
                 raise InputError("--layout transformers.js needs the model's config.json. Copy it beside the graph.")
-            suffix = "_quantized" if job.bits == 8 else "_q4f16" if is_half else "_q4"
+            suffix = "_quantized" if job.bits == 8 else "_q4f16" if is_fp16 else "_q4"
             self.graphs = [f"{WEB_FOLDER}/{name.removesuffix('.onnx')}{suffix}.onnx" for name in self.graphs]
 
     def data_file(self, graph: str, index: int) -> str | None:
         """None if it is to be named after its content."""
         return f"{graph}_data{f'_{index}' if index else ''}" if self.for_web else None
+
+    def file_cap(self, size: int) -> int:
+        return file_cap(self._job, size)
 
     def check_size(self, size: int) -> None:
         if self.for_web and size > MOST_WEB_CHUNKS * self._job.max_file_size:
@@ -123,4 +126,4 @@ class Naming:
         counts = {
             posixpath.basename(graph): sum(name.startswith(f"{graph}_data") for name in files) for graph in graphs
         }
-        return {"use_external_data_format": counts} | ({"kv_cache_dtype": "float16"} if self._is_half else {})
+        return {"use_external_data_format": counts} | ({"kv_cache_dtype": "float16"} if self._is_fp16 else {})

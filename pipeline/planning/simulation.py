@@ -1,26 +1,27 @@
 """Simulated workers for the real scheduler, to estimate how long a fleet will take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.workers.resources import Cost, Worker
-from pipeline.workers.scheduler import Scheduler
+from pipeline.workers.resources import Worker
+from pipeline.workers.scheduler import Scheduler, Task
 
 
 @dataclass(frozen=True)
-class SimulatedTask:
-    """A wave task spends `wave_share` of its time on `batches` equal batches, and the rest on its solve."""
+class SimulatedTask(Task):
+    """One outside the wave."""
 
-    cost: Cost
-    batches: int = 0
+    label: str = field(default="", kw_only=True)
+
+
+@dataclass(frozen=True)
+class SimulatedWaveTask(SimulatedTask):
+    """It spends `wave_share` of its time on `batches` equal batches, and the rest on its solve."""
+
+    in_wave = True
+    batches: int
     wave_share: float = 1
-    label: str = ""
-    halves: tuple[SimulatedTask, SimulatedTask] | None = None
-
-    @property
-    def in_wave(self) -> bool:
-        return self.batches > 0
 
 
 class SimulatedPool:
@@ -37,7 +38,7 @@ class SimulatedPool:
 
     def start(self, worker: Worker, task: SimulatedTask) -> None:
         clock, seconds = self.now, worker.seconds(task.cost)
-        if task.in_wave:
+        if isinstance(task, SimulatedWaveTask):
             inputs, self._arrivals = self._arrivals[: task.batches] or [0.0] * task.batches, []
             for arrival in inputs:
                 clock = max(clock, arrival) + seconds * task.wave_share / len(inputs)

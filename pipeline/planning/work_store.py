@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from algorithms.metrics.sampling import PROBES, TUNING_TOKENS, sampled_columns
 from pipeline.job import Job
 from pipeline.planning.costs import SENSITIVITY_TOKENS, shares_of
-from pipeline.planning.plan import Part, Plan
+from pipeline.planning.plan import Plan, PlannedShard
 from shards.spec import Shard, Weight
 from shards.weights import layout
 
@@ -27,7 +27,9 @@ def fullest(job: Job, plan: Plan, workers: int) -> int:
         )
 
     is_corrected = bool(plan.parts[0].steps)
-    calibrated = load.calibration_tokens if any(part.shard.measures for part in plan.parts) and not is_corrected else 0
+    calibrated = (
+        load.calibration_tokens if any(part.shard.is_observed for part in plan.parts) and not is_corrected else 0
+    )
     stages = [wave([calibrated + compared] * len(cuts), solved)]
     comparing = wave([max(load.gate_tokens, load.tried_tokens)] * len(cuts), [])
     stages.append(sum(solved) + reference + plan.output_bytes + comparing)
@@ -56,7 +58,7 @@ def _solved_bytes(weight: Weight) -> int:
     return sum(tensors) + len(tensors) * (float_response + MARKER_BYTES) + 4 * weight.k
 
 
-def _correcting(plan: Plan, part: Part, taken: int) -> int:
+def _correcting(plan: Plan, part: PlannedShard, taken: int) -> int:
     """Two lanes, each at the shard's start and on both sides of one step, and every share's statistics of that step."""
     load, steps = plan.load, part.shard.step_bytes
     shares = len(shares_of(-(-load.calibration_tokens // load.batch_tokens)))

@@ -14,9 +14,9 @@ from deploy.card import CARD_FILE, Feed, Usage, model_card
 from pipeline import units
 from pipeline.errors import JobError
 from pipeline.job import Job
+from pipeline.models.feeders import token_feeder_of
 from pipeline.models.origin import Origin, recorded_origin, well_formed
 from pipeline.models.source import Source
-from pipeline.planning.plan import decoder_of
 from pipeline.progress import Progress
 from pipeline.publishing.release import Release
 from pipeline.redaction import redacted
@@ -122,12 +122,12 @@ def _usage(release: Release, repo_id: str, revision: str) -> Usage:
     usage = Usage(repo_id, revision, sorted(release.small), release.graphs, [], "")
     with suppress(InputError):  # the model takes no token ids
         model = onnx_graph.load(release.small[release.graphs[0]], release.graphs[0])
-        decoder = decoder_of(model, Source(release.folder, {}, {}, release.small))
-        feeds = [Feed(spec.name, spec.role, spec.dtype.name, spec.empty_shape) for spec in decoder.inputs]
-        is_plain = not decoder.named("given", "kept", "adapter") and not any(spec.axes for spec in decoder.inputs)
+        feeder = token_feeder_of(model, Source(release.folder, {}, {}, release.small))
+        feeds = [Feed(spec.name, spec.role, spec.dtype.name, spec.empty_shape) for spec in feeder.inputs]
+        is_plain = not feeder.named("given", "kept", "adapter") and not any(spec.axes for spec in feeder.inputs)
         derived = is_plain and all(feed.dtype != "bfloat16" for feed in feeds)
-        if derived and len(release.graphs) == 1 and not decoder.fixed_length:
-            return replace(usage, feeds=feeds, output=decoder.output)
+        if derived and len(release.graphs) == 1 and not feeder.fixed_length:
+            return replace(usage, feeds=feeds, output=feeder.output)
     return usage
 
 

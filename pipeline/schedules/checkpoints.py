@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from algorithms.methods.registry import METHODS
-from pipeline.data.batches import Batch, Sample, in_batches
+from pipeline.data.batches import PendingBatch, Sample, in_batches
 from pipeline.data.samples import Samples
 from pipeline.job import FIELDS, Invalidates, Job, invalidating
 from pipeline.models.source import Source
@@ -50,9 +50,8 @@ class Checkpoints:
     def __init__(
         self, store: WorkStore, job: Job, source: Source, samples: Samples, naming: Naming, rare_forms: list[str]
     ) -> None:
-        """`rare_forms` are those in the graph that change where it is cut. Most graphs have none."""
         self._store, self._source, self._samples = store, source, samples
-        self._fingerprint, self.quick_digests = source.fingerprint(), source.quick_digests
+        self._fingerprint, self.quick_digests = source.fingerprint(), source.weights.quick_digests
         model = self._fingerprint + rare_forms
         solving = keyed_settings(job, Invalidates.SOLVES)
         if job.mixed:  # the candidates are the same for every budget and schedule
@@ -74,7 +73,7 @@ class Checkpoints:
         self.solutions = store.solutions(self._first_key)
         self._solves: list[SolveStore] = []  # that this run has used
         self.reference = self._lane_input(reference_key, in_batches(samples.gate))
-        self.tuning = self._lane_input(tuning_key, in_batches(samples.tried_on(job)))
+        self.trial_reference = self._lane_input(tuning_key, in_batches(samples.tried_on(job)))
         self.all_staging = store.staging(self.job_key)
         self.staging = self.all_staging / uuid.uuid4().hex
 
@@ -98,7 +97,7 @@ class Checkpoints:
 
     def forget_rows(self) -> None:
         """Activations hold their rows, and could be turned back into them anyway."""
-        for lane_input in (self.reference, self.tuning, *(solve.calibration for solve in self._solves)):
+        for lane_input in (self.reference, self.trial_reference, *(solve.calibration for solve in self._solves)):
             lane_input.lane.folder.remove_all()
 
     def check_source(self) -> None:
@@ -110,5 +109,5 @@ class Checkpoints:
             solve.solutions.folder.remove_all()
         raise InputError(f"The model in {self._source.folder.label()} changed during the run. Run again.")
 
-    def _lane_input(self, key: str, batches: list[Batch], fitted: int = 0) -> LaneInput:
+    def _lane_input(self, key: str, batches: list[PendingBatch], fitted: int = 0) -> LaneInput:
         return LaneInput(self._store.lane(key, len(batches)), batches, fitted)

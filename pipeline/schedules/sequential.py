@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from algorithms.compute.tiles import column_tiles
 from pipeline.models.source import Source
 from pipeline.planning import costs
-from pipeline.planning.plan import Part, Plan
-from pipeline.schedules.step_tasks import AdvanceTask, FinishTask, GuardTask, MeasureTask, SolveTask, StepInputs
+from pipeline.planning.plan import Plan, PlannedShard
+from pipeline.schedules.step_tasks import AdvanceTask, FinishTask, GuardTask, MeasureTask, SolveTilesTask, StepInputs
 from pipeline.schedules.wave import LaneInput
 from pipeline.storage.folders import Folder
-from pipeline.storage.store import Arrays, Lane, Solutions
+from pipeline.storage.store import Lane, Scratch, Solutions
 from pipeline.workers.executor import Executor
+from pipeline.workers.scheduler import Task
 from shards.spec import SolveLog, Step
 
 TITLE = "Correcting"
@@ -53,13 +54,12 @@ class SequentialSchedule:
         lane = self.lane_input.lane
         return replace(lane, folder=lane.folder / "float"), replace(lane, folder=lane.folder / "quantized")
 
-    def _solve_part(self, label: str, part: Part, hands_on: bool, is_new: bool) -> None:
-        assert self.plan.decoder is not None
-        started, solve_log, results = time.monotonic(), SolveLog(), Arrays(self.scratch / "solved")
+    def _solve_part(self, label: str, part: PlannedShard, hands_on: bool, is_new: bool) -> None:
+        started, solve_log, results = time.monotonic(), SolveLog(), Scratch(self.scratch / "solved")
         for step in part.steps:
             inputs = StepInputs(
-                step, self.source.folder, self.plan.decoder, *self._lanes, self.lane_input.fitted,
-                Arrays(self.scratch / "step"), results, hands_on or step is not part.steps[-1],
+                step, self.source.folder, self.plan.feeder, *self._lanes, self.lane_input.fitted,
+                Scratch(self.scratch / "step"), results, hands_on or step is not part.steps[-1],
             )  # fmt: skip
             self._take_step(label, part, inputs, solve_log)
             if step.cut != part.span.start:  # a run that resumes starts from that one
@@ -68,28 +68,28 @@ class SequentialSchedule:
         solve_log.seconds = time.monotonic() - started
         if is_new:
             cost = replace(costs.copy_cost(0), memory=part.cost.memory)
-            places = self.source.folder, self.source.quick_digests, results, self.solutions
-            self.executor.run_quietly(TITLE, [FinishTask(label, cost, part.span, part.shard, solve_log, *places)])
+            places = self.source.weights, results, self.solutions
+            self.executor.run_within(TITLE, [FinishTask(label, cost, part.span, part.shard, solve_log, *places)])
         results.folder.remove_all()
         for lane in self._lanes:
             lane.discard(part.span.start)
 
-    def _take_step(self, label: str, part: Part, inputs: StepInputs, solve_log: SolveLog) -> None:
+    def _take_step(self, label: str, part: PlannedShard, inputs: StepInputs, solve_log: SolveLog) -> None:
         step, shares = inputs.step, costs.shares_of(self.lane_input.lane.batches)
         measuring, solving, advancing = (
             replace(cost, memory=min(cost.memory, part.cost.memory))
             for cost in costs.step_costs(step.shard, self.plan.load, len(shares))
         )
 
-        def run(tasks: Sequence[MeasureTask | SolveTask | GuardTask | AdvanceTask]) -> None:
-            for found in self.executor.run_quietly(TITLE, tasks):
+        def run(tasks: Sequence[Task]) -> None:
+            for found in self.executor.run_within(TITLE, tasks):
                 solve_log.update(found)
 
         run([MeasureTask(label, measuring, inputs, share) for share in shares])
         if step.shard.sites:
             tiles, tokens = _tiles(step), self.lane_input.fitted_tokens
             count = min(len(tiles), max(1, len(self.executor.pool.workers())))
-            run([SolveTask(label, solving, inputs, shares, tiles[at::count], tokens) for at in range(count)])
+            run([SolveTilesTask(label, solving, inputs, shares, tiles[at::count], tokens) for at in range(count)])
             run([GuardTask(label, replace(advancing, flops=0), inputs, tiles, set(solve_log.rounded))])
         if inputs.hands_on:
             run([AdvanceTask(label, advancing, inputs, share) for share in shares])

@@ -1,6 +1,6 @@
 """The tasks of the sequential schedule. Each step is measured, solved, guarded and advanced; each shard is finished."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import TYPE_CHECKING
@@ -10,21 +10,20 @@ import numpy as np
 from algorithms.compute.tiles import tiles
 from algorithms.grids.grid import Quantized
 from algorithms.statistics.hessian import Hessian
-from pipeline.data.batches import IDS, NUMBERS, lengths_of
-from pipeline.schedules.observers import check_statistics, track_peaks
-from pipeline.schedules.shard_task import check_weights
+from pipeline.models.source import WeightFiles
 from pipeline.storage.folders import Folder
-from pipeline.storage.store import Arrays, Lane, Row, Solutions
+from pipeline.storage.store import Lane, Scratch, Solutions
 from pipeline.workers.context import Context
-from pipeline.workers.resources import Cost
-from shards.inputs.token_feeds import Decoder
+from pipeline.workers.scheduler import Task
+from shards.inputs.feeder import Batch, Feeder, row_lengths
+from shards.observers import check_statistics, track_peaks
 from shards.readahead import ahead
 from shards.runtime import Runner
 from shards.spec import Shard, Site, SolveLog, Step, Weight
 from shards.tensors import Reader
 
 if TYPE_CHECKING:
-    from shards.solving import Results, Solved
+    from shards.solving import ColumnGains, Matrices, SiteResults, Solved
 
 Tile = tuple[str, slice]  # some of a weight's columns
 
@@ -35,20 +34,20 @@ class StepInputs:
 
     step: Step
     weights: Folder
-    decoder: Decoder
+    feeder: Feeder
     floats: Lane
     quantized: Lane
     fitted: int
-    scratch: Arrays
-    solved: Arrays  # by site, until the shard is finished
+    scratch: Scratch
+    solved: Scratch  # by site, until the shard is finished
     hands_on: bool
 
-    def batches(self, lane: Lane, share: range, context: Context) -> Iterator[list[Row]]:
-        for index, rows in zip(share, ahead(lambda index: lane.get(self.step.cut, index), share), strict=True):
-            context.check()
-            if rows is None:
+    def batches(self, lane: Lane, share: range, context: Context) -> Iterator[Batch]:
+        fetched = context.checked(ahead(lambda index: lane.get(self.step.cut, index), share))
+        for index, batch in zip(share, fetched, strict=True):
+            if batch is None:
                 raise FileNotFoundError(lane.folder.label(f"{self.step.cut}/{index}"))
-            yield rows
+            yield batch
 
     @property
     def tuning_batch(self) -> int:
@@ -56,14 +55,11 @@ class StepInputs:
 
 
 @dataclass(frozen=True)
-class MeasureTask:
+class MeasureTask(Task):
     """Take a share of the float lane through the step, and sum how the quantized lane differs at its sites."""
 
-    label: str
-    cost: Cost
     inputs: StepInputs
     share: range
-    in_wave: bool = False
 
     def run(self, context: Context) -> SolveLog:
         from shards.weights.sequential_stats import DriftObserver  # Numba is slow to import
@@ -71,32 +67,27 @@ class MeasureTask:
         inputs, solve_log, device = self.inputs, SolveLog(), context.device
         step, reader, shard = inputs.step, Reader(inputs.weights), inputs.step.shard
         gives = shard.gives if inputs.hands_on else ()
-        original = Runner(shard.program if gives or shard.peak_tracked else step.prefix, inputs.decoder, reader, device)
-        quantized = Runner(step.prefix, inputs.decoder, reader, device)
+        original = Runner(shard.program if gives or shard.peak_tracked else step.prefix, inputs.feeder, reader, device)
+        quantized = Runner(step.prefix, inputs.feeder, reader, device)
         observers = [DriftObserver(site, step.streams, reader, device) for site in shard.sites]
         watched = [*(site.activation for site in shard.sites), *step.streams.values()]
         lanes = (inputs.batches(lane, self.share, context) for lane in (inputs.floats, inputs.quantized))
-        for index, rows, drifted in zip(self.share, *lanes, strict=True):
-            runs = [original.run(row[IDS], row, [IDS, NUMBERS, *gives, *shard.peak_tracked], watched) for row in rows]
-            track_peaks(solve_log, shard.peak_tracked, [row for row, _ in runs])
+        for index, batch, drifted in zip(self.share, *lanes, strict=True):
+            batch, expected = original.observe(batch, [*gives, *shard.peak_tracked], watched)
+            track_peaks(solve_log.peaks, shard.peak_tracked, batch)
             if gives:
-                handed = [{name: row[name] for name in (IDS, NUMBERS, *gives)} for row, _ in runs]
-                inputs.floats.put(step.cut + 1, index, handed)
-            expected = [values for _, values in runs]
-            actual = [quantized.run(row[IDS], row, [], watched)[1] for row in drifted]
+                inputs.floats.put(step.cut + 1, index, [microbatch.only(gives) for microbatch in batch])
+            _, actual = quantized.observe(drifted, [], watched)
             for observer in observers:
-                activation = observer.site.activation
+                activation, lengths, is_fitted = observer.site.activation, row_lengths(batch), index < inputs.fitted
                 if index == inputs.tuning_batch:
-                    inputs.scratch.put(
-                        ("tuning", activation), observer.tuning_sample(expected, actual, lengths_of(rows))
-                    )
-                if index < inputs.fitted:
-                    observer.add(expected, actual, lengths_of(rows))
-                seen, hessian = (
-                    [values[activation] for values in expected],
-                    observer.hessian if index < inputs.fitted else None,
+                    inputs.scratch.put(("tuning", activation), observer.tuning_sample(expected, actual, lengths))
+                if is_fitted:
+                    observer.add(expected, actual, lengths)
+                runs = [values[activation] for values in expected]
+                check_statistics(
+                    observer.site, observer.hessian if is_fitted else None, runs, batch, self.label, device
                 )
-                check_statistics(observer.site, hessian, seen, rows, self.label, device)
         for observer in observers:
             inputs.scratch.put(("hessian", observer.site.activation, self.share.start), observer.hessian.bands())
             for name, columns, cross_term in observer.cross_terms():
@@ -105,16 +96,13 @@ class MeasureTask:
 
 
 @dataclass(frozen=True)
-class SolveTask:
+class SolveTilesTask(Task):
     """Add up the shares' statistics, and solve some tiles of columns."""
 
-    label: str
-    cost: Cost
     inputs: StepInputs
     shares: Sequence[range]
     tiles: Sequence[Tile]
     all_tokens: int
-    in_wave: bool = False
 
     def run(self, context: Context) -> SolveLog:
         solve_log = SolveLog()
@@ -148,15 +136,12 @@ class SolveTask:
 
 
 @dataclass(frozen=True)
-class GuardTask:
+class GuardTask(Task):
     """Put the tiles together, and keep them if they beat plain rounding."""
 
-    label: str
-    cost: Cost
     inputs: StepInputs
     tiles: Sequence[Tile]
     unsolved: Collection[str]
-    in_wave: bool = False
 
     def run(self, context: Context) -> SolveLog:
         from shards import solving
@@ -181,72 +166,64 @@ class GuardTask:
 
 
 @dataclass(frozen=True)
-class AdvanceTask:
+class AdvanceTask(Task):
     """Take a share of the quantized lane through the step, with the weights just solved."""
 
-    label: str
-    cost: Cost
     inputs: StepInputs
     share: range
-    in_wave: bool = False
 
     def run(self, context: Context) -> SolveLog:
         inputs, shard, substitutes = self.inputs, self.inputs.step.shard, dict[Weight, np.ndarray]()
         for site in shard.sites:
             solved = _stored(site, inputs.solved)
             substitutes |= {w: solved.weights[w.name].values(site.k) / solved.gains[:, None] for w in site.weights}
-        runner = Runner(shard.program, inputs.decoder, Reader(inputs.weights), context.device, False, substitutes)
-        for index, rows in zip(self.share, inputs.batches(inputs.quantized, self.share, context), strict=True):
-            handed = [runner.run(row[IDS], row, [IDS, NUMBERS, *shard.gives])[0] for row in rows]
-            inputs.quantized.put(inputs.step.cut + 1, index, handed)
+        runner = Runner(shard.program, inputs.feeder, Reader(inputs.weights), context.device, False, substitutes)
+        for index, batch in zip(self.share, inputs.batches(inputs.quantized, self.share, context), strict=True):
+            inputs.quantized.put(inputs.step.cut + 1, index, runner.run_all(batch, shard.gives))
         return SolveLog()
 
 
 @dataclass(frozen=True)
-class FinishTask:
+class FinishTask(Task):
     """Store a shard's sites as the parallel schedule would have."""
 
-    label: str
-    cost: Cost
     span: range
     shard: Shard
     solve_log: SolveLog
-    weights: Folder
-    quick_digests: Mapping[str, str]
-    solved: Arrays
+    weights: WeightFiles
+    solved: Scratch
     solutions: Solutions
-    in_wave: bool = False
 
     def run(self, context: Context) -> None:
-        solve_log = SolveLog(seconds=self.solve_log.seconds)
-        solve_log.update(self.solve_log)
-        tensors = self.solutions.put_tensors(self.span, self._tensors(solve_log, context))
-        check_weights(self.shard, self.weights, self.quick_digests)
-        self.solutions.mark(self.span, tensors, solve_log)
-
-    def _tensors(self, solve_log: SolveLog, context: Context) -> Results:
         from algorithms.solver.fitting import as_stored
         from shards import solving
 
-        reader, column_gains = Reader(self.weights), dict[str | None, np.ndarray]()
-        for site in reversed(self.shard.sites):
-            solved, matrices = _stored(site, self.solved), solving.read_matrices(site, reader)
+        solve_log = SolveLog(seconds=self.solve_log.seconds)
+        solve_log.update(self.solve_log)
+
+        def finish_site(site: Site, matrices: Matrices, column_gains: ColumnGains) -> SiteResults:
+            solved, matrices = _stored(site, self.solved), dict(matrices)
             # A producer is solved before its consumer's gains are known, so they go into its finished scales.
             for weight in (weight for weight in site.weights if weight.name in column_gains):
                 gains, quantized = column_gains[weight.name], solved.weights[weight.name]
                 scales = as_stored(quantized.scales / gains, weight.grid.scale_type)
                 solved.weights[weight.name] = replace(quantized, scales=scales)
                 matrices[weight.name] = matrices[weight.name] / gains
-            column_gains[site.producer] = solved.gains
-            yield from solving.site_tensors(site, solved, matrices, reader, solve_log)
-        yield from solving.plain_tensors(self.shard, reader, context.device.threads, solve_log)
+            return solving.site_tensors(site, solved, matrices, solve_log)
+
+        reader, threads = Reader(self.weights.folder), context.device.threads
+        tensors = self.solutions.put_tensors(
+            self.span, solving.shard_tensors(self.shard, finish_site, reader, threads, solve_log)
+        )
+        self.weights.check(self.shard)
+        self.solutions.mark(self.span, tensors, solve_log)
 
 
 def _tiles_of(site: Site, tiles: Sequence[Tile]) -> list[Tile]:
     return [tile for tile in tiles if any(tile[0] == weight.name for weight in site.weights)]
 
 
-def _stored(site: Site, solved: Arrays) -> Solved:
+def _stored(site: Site, solved: Scratch) -> Solved:
     from shards.solving import Solved
 
     gains, *parts = solved.get(site.activation)

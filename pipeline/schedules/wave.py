@@ -2,16 +2,19 @@
 
 import uuid
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
-from pipeline.data.batches import Batch, lengths_of
+from pipeline.data.batches import PendingBatch
 from pipeline.models.source import Source
 from pipeline.planning import costs
-from pipeline.planning.plan import Part, Plan
-from pipeline.schedules.shard_task import Pass, ShardTask
-from pipeline.storage.store import Arrays, Lane, Solutions
+from pipeline.planning.plan import Plan, PlannedShard
+from pipeline.schedules.shard_tasks import ForwardTask, HandOverTask, ObserveTask, QuantizeTask, SolveTask, TakeOverTask
+from pipeline.storage.store import Lane, Scratch, Solutions
 from pipeline.workers.executor import Executor
 from pipeline.workers.resources import Cost
+from pipeline.workers.scheduler import Task
+from shards.inputs.feeder import row_lengths
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,12 @@ class LaneInput:
     """A lane, and the batches that enter it."""
 
     lane: Lane
-    batches: Sequence[Batch]
+    batches: Sequence[PendingBatch]
     fitted: int = 0  # how many of them are to calibrate on; any other is for tuning
 
     @property
     def fitted_tokens(self) -> int:
-        return sum(sum(lengths_of(batch)) for batch in self.batches[: self.fitted])
+        return sum(sum(row_lengths(list(batch))) for batch in self.batches[: self.fitted])
 
 
 def solve_shards(
@@ -38,62 +41,57 @@ def solve_shards(
     """`references` are rows whose last hidden states are to be kept."""
     parts, solved = plan.parts, solutions.spans()
     unsolved = {index for index, part in enumerate(parts) if part.shard.has_results and part.span not in solved}
-    measuring = {index for index in unsolved if parts[index].shard.measures}
-    calibrating = _must_run(parts, calibration, measuring, set())
+    observing = {index for index in unsolved if parts[index].shard.is_observed}
+    calibrating = _must_run(parts, calibration, observing, set())
     referring = [
         (lane_input, _must_run(parts, lane_input, set(), {len(parts) - 1}))
         for lane_input in references
         if lane_input.batches
     ]
 
-    tasks = []
+    tokens, quantizer = calibration.fitted_tokens, plan.analysis.quantizer
+    tasks: list[Task] = []
     for index, part in enumerate(parts):
-        passes = [Pass(lane_input.lane, False, True) for lane_input, running in referring if index in running]
-        tokens = plan.load.gate_tokens * len(passes) + plan.load.calibration_tokens * (index in calibrating)
-        if index in calibrating:
-            passes.append(Pass(calibration.lane, index in measuring, calibrating[index], calibration.fitted))
-        if passes or index in unsolved:
-            cost = costs.shard_cost(part.shard, tokens, index in unsolved, plan.load)
-            store = solutions if index in unsolved else None
-            task = ShardTask(
-                f"shard {index}",
+        lanes = [lane_input.lane for lane_input, running in referring if index in running]
+        tokens_run = plan.load.gate_tokens * len(lanes) + plan.load.calibration_tokens * (index in calibrating)
+        label, cost = f"shard {index}", costs.shard_cost(part.shard, tokens_run, index in unsolved, plan.load)
+        shard: dict[str, Any] = {"span": part.span, "shard": part.shard, "weights": source.weights}
+        solve = SolveTask(label, cost, **shard, quantizer=quantizer, solutions=solutions)
+        if index in observing:
+            observe = ObserveTask(
+                label,
                 cost,
-                part.span,
-                part.shard,
-                source.folder,
-                plan.decoder,
-                passes,
-                store,
-                all_tokens=calibration.fitted_tokens,
-                quick_digests=source.quick_digests,
+                **shard,
+                feeder=plan.feeder,
+                lanes=lanes,
+                quantizer=quantizer,
+                calibration=calibration.lane,
+                fitted=calibration.fitted,
+                tokens=tokens,
+                hands_on=calibrating[index],
             )
-            if index in measuring and not part.shard.peak_tracked:
-                task = replace(
-                    task, halves=_halves(task, costs.handover_costs(part.shard, tokens, plan.load), calibration.lane)
-                )
-            tasks.append(task)
-    executor.run("Quantizing" if unsolved else "Preparing", tasks, discard_input, has_input)
+            handover = _handover(observe, solve, costs.handover_costs(part.shard, tokens_run, plan.load))
+            tasks.append(QuantizeTask(label, cost, observe, solve, handover=handover))
+        elif lanes := lanes + [calibration.lane] * (index in calibrating):
+            forward = ForwardTask(label, cost, **shard, feeder=plan.feeder, lanes=lanes)
+            tasks.append(QuantizeTask(label, cost, forward, solve) if index in unsolved else forward)
+        elif index in unsolved:
+            tasks.append(solve)
+    executor.run("Quantizing" if unsolved else "Preparing", tasks)
 
 
-def _halves(task: ShardTask, halved: tuple[Cost, Cost], lane: Lane) -> tuple[ShardTask, ShardTask]:
-    statistics = Arrays(lane.folder / "statistics" / uuid.uuid4().hex)
+def _handover(observe: ObserveTask, solve: SolveTask, split: tuple[Cost, Cost]) -> tuple[Task, Task] | None:
+    if observe.shard.peak_tracked:  # peaks are not carried
+        return None
+    statistics = Scratch(observe.calibration.folder / "statistics" / uuid.uuid4().hex)
     return (
-        replace(task, cost=halved[0], statistics=statistics, solutions=None),
-        replace(task, cost=halved[1], statistics=statistics, passes=()),
+        HandOverTask(observe.label, split[0], observe, statistics),
+        TakeOverTask(observe.label, split[1], solve, statistics, observe.tokens),
     )
 
 
-def discard_input(task: ShardTask) -> None:
-    for one_pass in task.passes:
-        one_pass.lane.discard(task.span.start)
-
-
-def has_input(task: ShardTask) -> bool:
-    return all(one_pass.lane.is_complete(task.span.start) for one_pass in task.passes)
-
-
 def _must_run(
-    parts: Sequence[Part], lane_input: LaneInput, runners: Collection[int], readers: Collection[int]
+    parts: Sequence[PlannedShard], lane_input: LaneInput, runners: Collection[int], readers: Collection[int]
 ) -> dict[int, bool]:
     """The shards that must run a lane, and whether each hands its output on.
 

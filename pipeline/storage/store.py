@@ -2,12 +2,11 @@
 
 import io
 import json
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +15,18 @@ import xxhash
 
 from pipeline.storage.folders import Folder, LocalFolder
 from pipeline.storage.locations import open_folder
+from pipeline.storage.marker import Marker, StoredLog
 from shards.errors import DamagedError
+from shards.inputs.feeder import Batch, Microbatch
 from shards.readahead import ahead
 from shards.spec import SolveLog
-from shards.tensors import Stored
+from shards.tensors import Reader, TensorRef
 
 FORMAT = "shardquant-1"
 SEAL_BYTES = 8
-HEADER_BYTES = 128
 INNER_STORE = ".work"
 SHARD_FILE = re.compile(r"([0-9]+)-([0-9]+)\.(done|[0-9a-f]+\.bin)")
-Row = dict[str, np.ndarray]  # the values of one run of a model, by name
+SAMPLES, NUMBERS = "\0ids", "\0numbers"  # their names in a stored batch, which no graph's value has
 
 
 def key_of(*parts: Any) -> str:
@@ -40,15 +40,16 @@ class Lane:
     folder: Folder
     batches: int
 
-    def put(self, cut: int, index: int, rows: Sequence[Row]) -> None:
+    def put(self, cut: int, index: int, batch: Batch) -> None:
+        named = [{SAMPLES: samples, NUMBERS: numbers, **values} for values, samples, numbers in batch]
         content = io.BytesIO()
-        content.write(json.dumps([list(row) for row in rows]).encode() + b"\n")
-        for row in rows:
-            for array in row.values():
+        content.write(json.dumps([list(arrays) for arrays in named]).encode() + b"\n")
+        for arrays in named:
+            for array in arrays.values():
                 np.save(content, array, allow_pickle=False)
         (self.folder / str(cut)).write(str(index), _sealed(content.getbuffer()))
 
-    def get(self, cut: int, index: int) -> list[Row] | None:
+    def get(self, cut: int, index: int) -> Batch | None:
         """None until the batch has been written."""
         try:
             content = (self.folder / str(cut)).read(str(index))
@@ -58,9 +59,10 @@ class Lane:
             (self.folder / str(cut)).remove([str(index)])
             raise DamagedError(self.folder.label(f"{cut}/{index}"))
         file = io.BytesIO(content)
-        return [{name: np.load(file) for name in names} for names in json.loads(file.readline())]
+        named = [{name: np.load(file) for name in names} for names in json.loads(file.readline())]
+        return [Microbatch(arrays, arrays.pop(SAMPLES), arrays.pop(NUMBERS)) for arrays in named]
 
-    def fill(self, batches: Sequence[Iterable[Row]]) -> None:
+    def fill(self, batches: Sequence[Iterable[Microbatch]]) -> None:
         list(
             ahead(lambda numbered: self.put(0, *numbered), enumerate(map(list, batches)), self.folder.reads_ahead or 1)
         )
@@ -78,54 +80,8 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Arrays:
-    """Arrays on their way from one task of a run to another. They are streamed, since they can be very large."""
-
-    folder: Folder
-
-    def put(self, key: Any, arrays: Iterable[np.ndarray]) -> None:
-        def content() -> Iterator[bytes | memoryview]:
-            for array in arrays:
-                raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-                yield from _header([array.dtype.str, array.shape, xxhash.xxh3_64_hexdigest(raw)])
-                yield raw
-            yield from _header(None)
-
-        self.folder.write(key_of(key), content())
-
-    def get(self, key: Any) -> Iterator[np.ndarray]:
-        name, offset = key_of(key), HEADER_BYTES
-        _, header = self._read(name, 0, 0)
-        while header:
-            dtype, shape, digest = header
-            raw, header = self._read(name, offset, np.dtype(dtype).itemsize * math.prod(shape))
-            if xxhash.xxh3_64_hexdigest(raw.data) != digest:
-                raise DamagedError(self.folder.label(name))
-            offset += len(raw) + HEADER_BYTES
-            yield raw.view(dtype).reshape(shape)
-
-    def _read(self, name: str, offset: int, length: int) -> tuple[np.ndarray, Any]:
-        """So many bytes, and the header that follows them."""
-        with suppress(EOFError):
-            content = self.folder.read_range(name, offset, length + HEADER_BYTES)
-            if _is_intact(header := content[length:].tobytes()):
-                return content[:length], json.loads(header[:-SEAL_BYTES])
-        raise DamagedError(self.folder.label(name))
-
-
-def _header(fields: Any) -> list[bytes | memoryview]:
-    return _sealed(json.dumps(fields).encode().ljust(HEADER_BYTES - SEAL_BYTES))
-
-
-@dataclass(frozen=True)
-class Solution:
-    tensors: dict[str, Stored]
-    solve_log: SolveLog
-
-
-@dataclass(frozen=True)
-class Solutions:
-    """For each shard, a file of tensors and, written after it, a marker that says where each tensor is."""
+class TensorFiles:
+    """Files of tensors, end to end. They are streamed, since they can be very large."""
 
     folder: Folder
 
@@ -133,48 +89,76 @@ class Solutions:
     def reads_ahead(self) -> int:
         return self.folder.reads_ahead
 
-    def put_tensors(self, span: range, tensors: Iterable[tuple[str, np.ndarray]]) -> dict[str, Any]:
-        places = {}
+    def write(self, stem: str, arrays: Iterable[tuple[str, np.ndarray]]) -> list[TensorRef]:
+        tensors = []
 
         def content() -> Iterator[memoryview]:
             offset = 0
-            for key, array in tensors:
+            for name, array in arrays:
                 raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-                places[key] = (offset, len(raw), xxhash.xxh3_64_hexdigest(raw))
+                digest = xxhash.xxh3_64_hexdigest(raw)
+                tensors.append(TensorRef(name, array.dtype, array.shape, len(raw), offset=offset, digest=digest))
                 offset += len(raw)
                 yield raw
 
         # Named by content, so a run on other hardware cannot change it under one that is reading it.
-        name, _ = self.folder.write(lambda digest: f"{span.start}-{span.stop}.{digest[:12]}.bin", content())
-        return {"file": name, "tensors": places}
-
-    def mark(self, span: range, tensors: dict[str, Any], solve_log: SolveLog) -> None:
-        self.remember(_marker(span), tensors | {"findings": vars(solve_log)})
-
-    def remember(self, name: str, content: Any) -> None:
-        remember(self.folder, name, content)
-
-    def recall(self, name: str) -> Any:
-        return recall(self.folder, name)
-
-    def spans(self) -> set[range]:
-        markers = (SHARD_FILE.fullmatch(name) for name in self.folder.listing() if name.endswith(".done"))
-        return {range(int(marker[1]), int(marker[2])) for marker in markers if marker}
-
-    def get(self, span: range) -> Solution:
-        if (marker := self.recall(_marker(span))) is None:
-            raise DamagedError(_marker(span))
-        tensors = {
-            key: Stored(key, np.dtype(np.uint8), (size,), size, marker["file"], offset, digest=digest)
-            for key, (offset, size, digest) in marker["tensors"].items()
-        }
-        return Solution(tensors, SolveLog(**marker["findings"]))
+        file, _ = self.folder.write(lambda digest: f"{stem}.{digest[:12]}.bin", content())
+        return [replace(tensor, location=file) for tensor in tensors]
 
     def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
         try:
             return self.folder.read_range(name, offset, length)
         except FileNotFoundError, EOFError:
             raise DamagedError(name) from None
+
+
+class Scratch(TensorFiles):
+    """Arrays on their way from one task of a run to another."""
+
+    def put(self, key: Any, arrays: Iterable[np.ndarray]) -> None:
+        tensors = self.write(key_of(key), (("", array) for array in arrays))
+        remember(self.folder, key_of(key), [vars(tensor) | {"dtype": tensor.dtype.str} for tensor in tensors])
+
+    def get(self, key: Any) -> Iterator[np.ndarray]:
+        if (index := recall(self.folder, key_of(key))) is None:
+            raise DamagedError(self.folder.label(key_of(key)))
+        for tensor in (TensorRef(**entry) for entry in index):
+            yield Reader(self).checked(tensor).view(tensor.dtype).reshape(tensor.shape)
+
+
+@dataclass(frozen=True)
+class Solution:
+    tensors: dict[str, TensorRef]
+    solve_log: SolveLog
+
+
+class Solutions(TensorFiles):
+    """For each shard, a file of tensors and, written after it, a marker that says where each tensor is."""
+
+    def put_tensors(self, span: range, arrays: Iterable[tuple[str, np.ndarray]]) -> list[TensorRef]:
+        return self.write(f"{span.start}-{span.stop}", arrays)
+
+    def mark(self, span: range, tensors: Sequence[TensorRef], solve_log: SolveLog) -> None:
+        marker = Marker(
+            file=tensors[0].location if tensors else "",
+            tensors={tensor.name: (tensor.offset, tensor.nbytes, tensor.digest or "") for tensor in tensors},
+            findings=StoredLog.model_validate(solve_log, from_attributes=True),
+        )
+        remember(self.folder, _marker(span), marker.model_dump())
+
+    def spans(self) -> set[range]:
+        markers = (SHARD_FILE.fullmatch(name) for name in self.folder.listing() if name.endswith(".done"))
+        return {range(int(marker[1]), int(marker[2])) for marker in markers if marker}
+
+    def get(self, span: range) -> Solution:
+        if (content := recall(self.folder, _marker(span))) is None:
+            raise DamagedError(_marker(span))
+        marker = Marker.model_validate(content)
+        tensors = {
+            key: TensorRef(key, np.dtype(np.uint8), (size,), size, marker.file, offset, digest=digest)
+            for key, (offset, size, digest) in marker.tensors.items()
+        }
+        return Solution(tensors, SolveLog(**dict(marker.findings)))
 
     def forget(self, damaged: str) -> None:
         """If a damaged file is a shard's, have that shard solved again."""

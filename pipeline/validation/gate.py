@@ -21,7 +21,6 @@ from pipeline.validation.verdict import Judged
 from pipeline.validation.whole_checks import WholeCheck, check_whole, float_steps
 from pipeline.workers import machine
 from pipeline.workers.executor import Executor
-from shards.inputs.tensor_feeds import Signature
 
 MASK_TOKEN = re.compile(rb'"(\[MASK\]|<mask>)"')
 
@@ -32,9 +31,9 @@ def validate(
     """`checks` are those of its shards, and `reference` has the float model's hidden states."""
     results = compare_rows(reference, stitched, executor, "Validating")
     whole = check_whole(stitched, samples.gate, executor)
-    if isinstance(stitched.decoder, Signature):
+    if not stitched.feeder.predicts_tokens:
         total = sum(results, Fidelity())
-        too_poor = verdict.on_outputs(job, stitched.decoder.output, total, whole.other_outputs)
+        too_poor = verdict.on_outputs(job, stitched.feeder.output, total, whole.other_outputs)
         figures = _output_figures(job, stitched, samples.gate_sets[0], total, whole)
     else:
         sets = _by_set(job, samples.gate_sets, results)
@@ -59,7 +58,7 @@ def not_reached(
 def _may_be_masked(stitched: Stitched) -> bool:
     """Whether it could be a masked language model: it has no cache, and any tokenizer has a token to mask with."""
     tokenizer = stitched.source.companions.get(TOKENIZER_FILE)
-    return not stitched.decoder.caches and (tokenizer is None or MASK_TOKEN.search(tokenizer) is not None)
+    return not stitched.feeder.caches and (tokenizer is None or MASK_TOKEN.search(tokenizer) is not None)
 
 
 def _by_set(job: Job, gate_sets: Sequence[GateSet], results: Sequence[Divergence]) -> list[Judged]:
@@ -104,7 +103,7 @@ def _output_figures(
 ) -> dict[str, Any]:
     """The fields of a `Validation` for a model that predicts no tokens."""
     outputs = Outputs(
-        name=stitched.decoder.output,
+        name=stitched.feeder.output,
         samples=len(gate_set.rows),
         snr_db=finite(total.snr_db),
         variation_snr_db=finite(total.variation.snr_db),

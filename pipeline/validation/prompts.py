@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.models.source import TOKENIZER_FILE, Source
 from pipeline.report import Generation
 from shards.errors import InputError
-from shards.inputs.token_feeds import Decoder
+from shards.inputs.feeder import Feeder
 
 PROMPTS = (
     "The three primary colours are",
@@ -20,16 +20,16 @@ PROMPTS = (
 class Prompts:
     """`rows` is empty if the model has no usable tokenizer, or cannot go on from a text alone."""
 
-    def __init__(self, source: Source, decoder: Decoder) -> None:
+    def __init__(self, source: Source, feeder: Feeder) -> None:
         self.rows: list[np.ndarray] = []
         if TOKENIZER_FILE not in source.companions or len(source.graphs) > 1:
             return
-        if decoder.fixed_length or decoder.named("given", "embeddings"):
+        if feeder.fixed_length or feeder.named("given", "embeddings"):
             return
 
         from pipeline.data.tokens import Tokenization  # Arrow and the tokenizer are slow to import
 
-        self._tokenization = Tokenization(source, decoder, None, None)
+        self._tokenization = Tokenization(source, feeder, None, None)
         try:
             self._end = source.setting("eos_token_id")
             self.rows = [self._tokenization.encoded(prompt, "A prompt") for prompt in PROMPTS]

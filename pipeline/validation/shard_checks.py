@@ -7,36 +7,33 @@ import numpy as np
 
 from pipeline.output.stitched import Stitched
 from pipeline.planning import costs
-from pipeline.planning.plan import Part
+from pipeline.planning.plan import PlannedShard
 from pipeline.report import ShardCheck, finite
 from pipeline.storage.folders import Folder
 from pipeline.storage.store import Solution, Solutions
 from pipeline.workers.context import Context
 from pipeline.workers.executor import Executor
-from pipeline.workers.resources import Cost
+from pipeline.workers.scheduler import Task
 from shards.graph import onnx_graph
 from shards.graph.subgraph import Extractor
 from shards.inference.weight_probes import Probe, is_copy
 from shards.spec import result_key
-from shards.tensors import Reader, Stored
+from shards.tensors import Reader, TensorRef
 from shards.weights.layout import layout
 
 TOLERANCE, FLOAT_NOISE = 0.1, 1e-7
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckTask:
+class CheckTask(Task):
     """Weights are probed. What no probe reaches, such as folded norms and experts, is compared byte for byte."""
 
-    label: str
-    cost: Cost
     number: int
     probes: Sequence[Probe]
     predicted: Sequence[float]
-    copies: Sequence[tuple[Stored, Stored]]  # as stitched, and as solved
+    copies: Sequence[tuple[TensorRef, TensorRef]]  # as stitched, and as solved
     stitched: Folder
     solutions: Solutions
-    in_wave: bool = False
 
     def run(self, context: Context) -> ShardCheck:
         stitched, solutions = Reader(self.stitched), Reader(self.solutions)
@@ -55,7 +52,7 @@ def check_shards(
 ) -> list[ShardCheck]:
     plan, extractor, initializers = stitched.plan, Extractor(stitched.view), stitched.view.graph.initializers
 
-    def task_for(number: int, part: Part) -> CheckTask:
+    def task_for(number: int, part: PlannedShard) -> CheckTask:
         tensors, predicted = solved[part.span].tensors, solved[part.span].solve_log.predicted
         weights = [weight for weight in part.shard.weights if not weight.experts and weight.label in predicted]
         probes = [
@@ -65,7 +62,7 @@ def check_shards(
         unprobed = tensors.keys() - {result_key(name, weight.label) for weight in weights for name in layout(weight)}
         copies = [
             (onnx_graph.stored(initializers[name]), tensors[key])
-            for name, key in plan.result_keys.items()
+            for name, key in stitched.rewritten.result_keys.items()
             if key in unprobed and name in initializers
         ]
         cost = costs.probe_cost(part.shard)

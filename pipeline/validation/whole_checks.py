@@ -18,7 +18,6 @@ from pipeline.validation.whole_tasks import ChainedModel, DecodeTask, Model, Out
 from pipeline.workers.executor import Executor
 from pipeline.workers.resources import Cost
 from shards.inference.chained_model import Chain
-from shards.inputs.tensor_feeds import Signature
 
 LARGEST_FLOAT_SAMPLED = 2**30  # a larger float model is not loaded just to show its continuations
 SAMPLES = 4
@@ -36,7 +35,7 @@ class WholeCheck:
 
 def check_whole(stitched: Stitched, rows: Rows, executor: Executor) -> WholeCheck:
     cost, model = _quantized(stitched, executor)
-    check = _check_outputs if isinstance(stitched.decoder, Signature) else _check_decoding
+    check = _check_decoding if stitched.feeder.predicts_tokens else _check_outputs
     steps, generations, others = check(stitched, cost, model, rows, executor)
     note = "cached steps against a full pass" if steps.tokens else "ran from end to end, with no cache to step with"
     if isinstance(model, ChainedModel):
@@ -48,7 +47,7 @@ def float_steps(stitched: Stitched, rows: Rows, executor: Executor) -> Divergenc
     """The float model's own steps, to tell whose fault it is when the quantized model's differ."""
     cost, model = _original(stitched, executor)
     task: DecodeTask | OutputsTask
-    if isinstance(stitched.decoder, Signature):
+    if not stitched.feeder.predicts_tokens:
         task = OutputsTask("the float model", cost, model, _few(rows))
     else:
         task = DecodeTask("the float model", cost, model, max(rows, key=len), [])
@@ -57,7 +56,7 @@ def float_steps(stitched: Stitched, rows: Rows, executor: Executor) -> Divergenc
 
 
 def _check_decoding(stitched: Stitched, cost: Cost, model: Model, rows: Rows, executor: Executor) -> Results:
-    prompts, float_bytes = Prompts(stitched.source, stitched.decoder), stitched.source.size
+    prompts, float_bytes = Prompts(stitched.source, stitched.feeder), stitched.source.size
     # Continuations only illustrate, and shard by shard each of their tokens would read the whole model.
     prompted = prompts.rows if isinstance(model, SavedModel) else []
     tasks: list[DecodeTask | PromptsTask] = [DecodeTask("the whole model", cost, model, max(rows, key=len), prompted)]
@@ -69,13 +68,13 @@ def _check_decoding(stitched: Stitched, cost: Cost, model: Model, rows: Rows, ex
 
 def _check_outputs(stitched: Stitched, cost: Cost, model: Model, rows: Rows, executor: Executor) -> Results:
     tasks = [OutputsTask("the whole model", cost, model, _few(rows))]
-    if len(stitched.view.graph.outputs) > 1 + len(stitched.decoder.caches):
+    if len(stitched.view.graph.outputs) > 1 + len(stitched.feeder.caches):
         tasks.append(OutputsTask("the float model", *_original(stitched, executor), _few(rows)))
     (steps, actual), *original = executor.run("Loading", tasks)
     others = {}
     if original:
         _, expected = original[0]
-        others = _compare_others(expected, actual, stitched.decoder.output)
+        others = _compare_others(expected, actual, stitched.feeder.output)
     return steps, [], others
 
 
@@ -92,21 +91,20 @@ def _compare_others(expected: Outputs, actual: Outputs, main: str) -> dict[str, 
 
 
 def _quantized(stitched: Stitched, executor: Executor) -> tuple[Cost, Model]:
-    size = stitched.plan.output_bytes
+    size = stitched.rewritten.size
     if _loads_whole(stitched, size, executor):
-        return costs.whole_model_cost(size), SavedModel(*stitched.whole, stitched.decoder, stitched.qdq_level)
+        return costs.whole_model_cost(size), SavedModel(*stitched.whole, stitched.feeder, stitched.qdq_level)
     chains = _chains(stitched, stitched.load)
     cost = costs.chained_model_cost(size, stitched.plan.worker_bytes)
-    return cost, ChainedModel(stitched.data_folder, chains, stitched.decoder)
+    return cost, ChainedModel(stitched.data_folder, chains, stitched.feeder)
 
 
 def _original(stitched: Stitched, executor: Executor) -> tuple[Cost, Model]:
-    source, decoder = stitched.source, stitched.plan.decoder
-    assert decoder is not None
+    source, feeder = stitched.source, stitched.plan.feeder
     if _loads_whole(stitched, source.size, executor):
-        return costs.whole_model_cost(source.size), SavedModel(*source.whole, decoder, stitched.qdq_level)
+        return costs.whole_model_cost(source.size), SavedModel(*source.whole, feeder, stitched.qdq_level)
     cost = costs.chained_model_cost(source.size, stitched.plan.worker_bytes)
-    return cost, ChainedModel(source.folder, _chains(stitched, source.load), decoder)
+    return cost, ChainedModel(source.folder, _chains(stitched, source.load), feeder)
 
 
 def _chains(stitched: Stitched, load: Callable[[], list[ir.Model]]) -> list[Chain]:

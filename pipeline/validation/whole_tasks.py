@@ -10,12 +10,12 @@ import numpy as np
 from algorithms.metrics.divergence import Divergence, compare
 from pipeline.storage.folders import Folder
 from pipeline.workers.context import Context
-from pipeline.workers.resources import Cost
+from pipeline.workers.scheduler import Task
 from shards.errors import RefusedError
 from shards.inference.chained_model import Chain, ChainSession
 from shards.inference.predictions import decode_divergence
 from shards.inference.whole_model import WholeModel
-from shards.inputs.token_feeds import Decoder
+from shards.inputs.feeder import Feeder
 
 GENERATED_TOKENS = 12
 
@@ -25,39 +25,36 @@ class SavedModel:
     folder: Folder
     files: Sequence[str]
     graphs: Sequence[str]  # those of the files
-    decoder: Decoder
+    feeder: Feeder
     qdq_level: int
 
     @contextmanager
     def loaded(self, context: Context) -> Iterator[WholeModel]:
         with self.folder.on_disk(self.files) as directory:
-            yield WholeModel.load([directory / name for name in self.graphs], self.decoder, context.cpu, self.qdq_level)
+            yield WholeModel.load([directory / name for name in self.graphs], self.feeder, context.cpu, self.qdq_level)
 
 
 @dataclass(frozen=True)
 class ChainedModel:
     weights: Folder
     chains: Sequence[Chain]
-    decoder: Decoder
+    feeder: Feeder
 
     @contextmanager
     def loaded(self, context: Context) -> Iterator[WholeModel]:
-        yield WholeModel([ChainSession(chain, self.weights, context.cpu) for chain in self.chains], self.decoder)
+        yield WholeModel([ChainSession(chain, self.weights, context.cpu) for chain in self.chains], self.feeder)
 
 
 type Model = SavedModel | ChainedModel
 
 
 @dataclass(frozen=True)
-class DecodeTask:
+class DecodeTask(Task):
     """How far one-token steps on `ids` are from a full pass, and each prompt's continuation."""
 
-    label: str
-    cost: Cost
     model: Model
     ids: np.ndarray
     prompts: Sequence[np.ndarray]
-    in_wave: bool = False
 
     def run(self, context: Context) -> tuple[Divergence, list[list[int]]]:
         with self.model.loaded(context) as model:
@@ -65,14 +62,11 @@ class DecodeTask:
 
 
 @dataclass(frozen=True)
-class PromptsTask:
+class PromptsTask(Task):
     """Each prompt's continuation, or none if the model does not load whole."""
 
-    label: str
-    cost: Cost
     model: Model
     prompts: Sequence[np.ndarray]
-    in_wave: bool = False
 
     def run(self, context: Context) -> list[list[int]]:
         with suppress(RefusedError), self.model.loaded(context) as model:
@@ -81,21 +75,18 @@ class PromptsTask:
 
 
 @dataclass(frozen=True)
-class OutputsTask:
+class OutputsTask(Task):
     """How far a cached step is from a full pass, and all of the model's outputs for each sample."""
 
-    label: str
-    cost: Cost
     model: Model
     samples: Sequence[np.ndarray]
-    in_wave: bool = False
 
     def run(self, context: Context) -> tuple[Divergence, list[dict[str, np.ndarray]]]:
         with self.model.loaded(context) as model:
             steps, outputs = Divergence(), [model.outputs(sample) for sample in self.samples]
             for sample, found in zip(self.samples, outputs, strict=True):
                 if (step := model.last_step(sample)) is not None:
-                    steps += compare(found[model.decoder.output][:, -1], step, step.argmax(axis=1))
+                    steps += compare(found[model.feeder.output][:, -1], step, step.argmax(axis=1))
             return steps, outputs
 
 

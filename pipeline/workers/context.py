@@ -1,13 +1,14 @@
 """What every task needs of the worker that runs it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from algorithms.compute.device import Device
-from pipeline.storage.store import Lane, Row
+from pipeline.storage.store import Lane
 from pipeline.workers.scheduler import CancelledError
+from shards.inputs.feeder import Batch
 from shards.readahead import ahead
 
 SHORTEST_POLL, LONGEST_POLL = 0.002, 0.25
@@ -29,23 +30,29 @@ class Context:
         if self.cancelled.is_set():
             raise CancelledError
 
+    def checked[Item](self, items: Iterable[Item]) -> Iterator[Item]:
+        """`items`, until the task is cancelled."""
+        for item in items:
+            self.check()
+            yield item
+
 
 @contextmanager
-def arriving(lane: Lane, cut: int, context: Context, share: slice = slice(None)) -> Iterator[Iterator[list[Row]]]:
+def arriving(lane: Lane, cut: int, context: Context, share: slice = slice(None)) -> Iterator[Iterator[Batch]]:
     """A lane's batches, or a `share` of them, in order, each fetched while the one before it is in use."""
     abandoned = threading.Event()
 
-    def fetch(index: int) -> list[Row]:
+    def fetch(index: int) -> Batch:
         pause = SHORTEST_POLL
-        while (rows := lane.get(cut, index)) is None:
+        while (batch := lane.get(cut, index)) is None:
             context.check()
             if abandoned.wait(pause):
                 raise CancelledError
             pause = min(1.25 * pause, LONGEST_POLL)
-        return rows
+        return batch
 
     with closing(ahead(fetch, range(lane.batches)[share])) as batches:
         try:
-            yield batches
+            yield context.checked(batches)
         finally:
             abandoned.set()

@@ -1,12 +1,12 @@
 """Run one stage's tasks on a pool, with progress."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.progress import Progress
-from pipeline.report import Shift
+from pipeline.progress import Advance, Progress
+from pipeline.report import TaskSpan
 from pipeline.workers.resources import Worker
 from pipeline.workers.scheduler import Pool, Scheduler, Task
 
@@ -23,7 +23,7 @@ class Timeline:
 
     def __init__(self, started: float) -> None:
         self._started = started
-        self._by_worker: dict[Worker, list[Shift]] = {}
+        self._by_worker: dict[Worker, list[TaskSpan]] = {}
 
     def add(self, stage: str, worker: Worker, task: Task, start: float, end: float) -> None:
         own = self._by_worker.setdefault(worker, [])
@@ -32,11 +32,11 @@ class Timeline:
             own[-1].end = end
         else:
             number = list(self._by_worker).index(worker) + 1
-            own.append(Shift(worker=number, stage=stage, task=task.label, start=start, end=end))
+            own.append(TaskSpan(worker=number, stage=stage, task=task.label, start=start, end=end))
 
     @property
-    def shifts(self) -> list[Shift]:
-        return [shift for own in self._by_worker.values() for shift in own]
+    def spans(self) -> list[TaskSpan]:
+        return [span for own in self._by_worker.values() for span in own]
 
 
 @dataclass(frozen=True)
@@ -46,46 +46,32 @@ class Executor:
     memory: int  # the most that one task may use
     timeline: Timeline
 
-    def run(
-        self,
-        title: str,
-        tasks: Sequence[Task],
-        finished: Callable[[Any], None] = lambda task: None,
-        can_go_on: Callable[[Any], bool] = lambda task: True,
-    ) -> list[Any]:
-        """The tasks' results. `can_go_on` is asked of the lowest wave task, whose input must all be there."""
-        results: list[Any] = [None] * len(tasks)
+    def run(self, title: str, tasks: Sequence[Task]) -> list[Any]:
+        """The tasks' results."""
         if not tasks:
-            return results
+            return []
+        with self.progress.stage(title, [TYPICAL.seconds(task.cost) for task in tasks]) as advance:
+            return self.run_within(title, tasks, advance)
+
+    def run_within(self, title: str, tasks: Sequence[Task], advance: Advance = lambda index: None) -> list[Any]:
+        """As `run`, for tasks that are part of a stage whose progress the caller shows."""
+        results: list[Any] = [None] * len(tasks)
         due = time.monotonic() + SECONDS_BETWEEN_WATCHES
+
+        def record(index: int, result: Any) -> None:
+            results[index] = result
+            tasks[index].discard_input()
+            advance(index)
 
         def watch(index: int) -> None:
             nonlocal due
             if time.monotonic() >= due:
                 due = time.monotonic() + SECONDS_BETWEEN_WATCHES
-                if not can_go_on(tasks[index]):
+                if not tasks[index].has_input():
                     raise OvertakenError(f"the input of {tasks[index].label} is gone")
 
-        with self.progress.stage(title, [TYPICAL.seconds(task.cost) for task in tasks]) as advance:
-
-            def record(index: int, result: Any) -> None:
-                results[index] = result
-                finished(tasks[index])
-                advance(index)
-
-            self._schedule(title, tasks, record, watch)
-        return results
-
-    def run_quietly(self, title: str, tasks: Sequence[Task]) -> list[Any]:
-        """The results of tasks that are one small part of a stage."""
-        results: list[Any] = [None] * len(tasks)
-        self._schedule(title, tasks, results.__setitem__, None)
-        return results
-
-    def _schedule(
-        self, title: str, tasks: Sequence[Task], record: Callable[[int, Any], None], watch: Callable[[int], None] | None
-    ) -> None:
         scheduler = Scheduler(self.pool, tasks, self.progress.say)
         scheduler.run(record, watch)
-        for shift in scheduler.shifts:
-            self.timeline.add(title, *shift)
+        for span in scheduler.spans:
+            self.timeline.add(title, *span)
+        return results

@@ -6,7 +6,7 @@ waves that each held the cores the other's first shard needed would wait for eve
 
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,10 +31,10 @@ NODE_ID = "ray.io/node-id"
 GATHERING = 20  # seconds that the first worker waits for the others, lest a slow one lead the wave
 SCALING = 600  # seconds that a job waits for the last of the nodes that it asked for
 FAILED_STARTS_ALLOWED = 3
-Visible = list[tuple[Folder, dict[str, str]]]  # files' quick digests, by folder and name
+Visible = list[tuple[Folder, Mapping[str, str]]]  # files' quick digests, by folder and name
 
 
-class Agent:
+class WorkerActor:
     """Runs in the actor's process, one task at a time."""
 
     def __init__(self, threads: int, gpu: bool) -> None:
@@ -262,7 +262,7 @@ class RayPool:
         if slot.actor:
             ray.kill(slot.actor)
         resources = {"num_cpus": slot.threads, "num_gpus": min(1, slot.node.gpus)}
-        remote = ray.remote(Agent).options(max_concurrency=2, label_selector={NODE_ID: slot.node_id}, **resources)
+        remote = ray.remote(WorkerActor).options(max_concurrency=2, label_selector={NODE_ID: slot.node_id}, **resources)
         slot.actor = remote.remote(slot.threads, slot.node.gpus > 0)
         slot.starting, slot.worker = slot.actor.prepare.remote(), None
         return slot

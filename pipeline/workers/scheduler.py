@@ -8,7 +8,8 @@ import time
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
 from pipeline import units
 from pipeline.errors import JobError
@@ -21,15 +22,22 @@ PATIENCE_WITH_SMALL_WORKERS = 5 * 60
 CLEARLY_FASTER = 1.5
 
 
-class Task(Protocol):
-    """One with a solve may also have `halves`: two tasks that do its work in turn, the second outside the wave."""
+@dataclass(frozen=True)
+class Task:
+    """Plain data. A subclass has `run(context)`, which needs no Ray, and may be called twice."""
 
-    @property
-    def label(self) -> str: ...
-    @property
-    def cost(self) -> Cost: ...
-    @property
-    def in_wave(self) -> bool: ...
+    in_wave: ClassVar[bool] = False
+    label: str
+    cost: Cost
+    # Two tasks that do this one's work in turn, so that the second can leave the wave for a slower worker.
+    handover: tuple[Task, Task] | None = field(default=None, kw_only=True)
+
+    def has_input(self) -> bool:
+        """Asked of the lowest wave task, whose input must all be there."""
+        return True
+
+    def discard_input(self) -> None:
+        """Called once the task has ended."""
 
 
 class Pool(Protocol):
@@ -65,11 +73,11 @@ class OutOfMemoryError(Exception):
 
 class Scheduler:
     def __init__(self, pool: Pool, tasks: Sequence[Task], say: Callable[[str], None]) -> None:
-        self.shifts: list[tuple[Worker, Task, float, float]] = []  # who ran what, from when to when
+        self.spans: list[tuple[Worker, Task, float, float]] = []  # who ran what, from when to when
         self._started: dict[Worker, float] = {}
         self._pool = pool
         self._tasks = list(tasks)
-        self._second_halves: dict[int, Task] = {}
+        self._handed_over: dict[int, Task] = {}
         self._say = say
         self._pending = list(range(len(tasks)))
         self._running: dict[Worker, int] = {}
@@ -89,8 +97,8 @@ class Scheduler:
                 for index, worker, outcome in self._ended():
                     if isinstance(outcome, BaseException):
                         self._retry(index, worker, outcome)
-                    elif index in self._second_halves:
-                        self._tasks[index] = self._second_halves.pop(index)
+                    elif index in self._handed_over:
+                        self._tasks[index] = self._handed_over.pop(index)
                         self._pending = sorted([*self._pending, index])
                     else:
                         finished(index, outcome)
@@ -108,7 +116,7 @@ class Scheduler:
 
     def _ended(self) -> list[tuple[int, Worker, Any]]:
         ended = [(self._running.pop(worker), worker, outcome) for worker, outcome in self._pool.wait()]
-        self.shifts += [(w, self._tasks[index], self._started[w], time.monotonic()) for index, w, _ in ended]
+        self.spans += [(w, self._tasks[index], self._started[w], time.monotonic()) for index, w, _ in ended]
         self._cancelling &= self._running.keys()
         return ended
 
@@ -159,14 +167,16 @@ class Scheduler:
     def _offer_solve(self, index: int, worker: Worker, leaders: Sequence[Worker], workers: Sequence[Worker]) -> None:
         """Leave a task's solve to a worker outside the leaders, if that frees `worker` sooner and ends in time."""
         task = self._tasks[index]
-        halves = getattr(task, "halves", None)
-        if not halves or worker.seconds(halves[0].cost) >= worker.seconds(task.cost):
+        if task.handover is None:
+            return
+        observing, solving = task.handover
+        if worker.seconds(observing.cost) >= worker.seconds(task.cost):
             return
         # What the leaders have left once this shard is calibrated, at the very least.
-        ahead = (len(self._wave(self._pending)) // len(leaders) - 1) * leaders[0].seconds(halves[0].cost)
-        spare = [w for w in self._by_speed(halves[1], workers) if w not in leaders and w not in self._running]
-        if sum(w.seconds(halves[1].cost) <= ahead for w in spare) > len(self._second_halves):
-            self._tasks[index], self._second_halves[index] = halves
+        ahead = (len(self._wave(self._pending)) // len(leaders) - 1) * leaders[0].seconds(observing.cost)
+        spare = [w for w in self._by_speed(solving, workers) if w not in leaders and w not in self._running]
+        if sum(w.seconds(solving.cost) <= ahead for w in spare) > len(self._handed_over):
+            self._tasks[index], self._handed_over[index] = observing, solving
 
     def _make_room(self, index: int, leaders: Sequence[Worker]) -> None:
         """Cancel the highest task that waits on this one. With no leaders, that goes on until none is left to wait."""

@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from algorithms.statistics.ranges import Range
-from shards.activations.config import Scheme
+from shards.activations.config import ActivationConfig
 from shards.activations.node_selection import Selection
 from shards.activations.operator_table import OPERATORS, bias_of, has_role, label_of, names_of, operands_of
 from shards.graph.onnx_graph import constant_behind, name_of, reference_to
 from shards.spec import SolveLog, Weight, result_key
 from shards.stitching import Origins, Piece
-from shards.tensors import Stored
+from shards.tensors import TensorRef
 from shards.weights.overrides import Override
 
 LARGEST_BIAS = 2**30  # half of int32, which leaves room for the sums
@@ -26,7 +26,7 @@ class Calibrated:
     """The solved shards. `floats` names nodes, or their weights, that are to stay float after all."""
 
     solve_log: SolveLog
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, TensorRef]
     origins: Origins
     floats: Collection[str] = ()
 
@@ -35,7 +35,7 @@ class Calibrated:
 class RangeLookup:
     """With nothing `calibrated` yet, every range and scale is a stand-in: the graph then only shows its size."""
 
-    scheme: Scheme
+    config: ActivationConfig
     overrides: tuple[Override, ...]
     weights: Mapping[ir.Node, Weight]
     calibrated: Calibrated | None = None
@@ -44,12 +44,12 @@ class RangeLookup:
 
     def span(self, value: ir.Value, weight: Weight | None = None) -> Range | None:
         """A cached branch is never calibrated, so a product there has the range that its `weight` saw in the other."""
-        if self.scheme.is_dynamic:
+        if self.config.is_dynamic:
             return None
         if self.calibrated is None:
             return 0, 1
         ranges = self.calibrated.solve_log.ranges
-        if weight and (self.scheme.smooths or name_of(value) not in ranges):
+        if weight and (self.config.smooths or name_of(value) not in ranges):
             found = ranges.get(weight.ends[0])
         else:
             found = ranges.get(name_of(value))
@@ -87,7 +87,7 @@ class RangeLookup:
         known_as = self.prefix + label_of(node), weight and weight.name
         if self.calibrated and any(name in self.calibrated.floats for name in known_as):
             return "tuning returned it to float"
-        if has_role(node, "moves") or has_role(node, "bounds") or self.scheme.is_dynamic:
+        if has_role(node, "moves") or has_role(node, "bounds") or self.config.is_dynamic:
             return None
         if self.calibrated and weight and (reason := self.calibrated.solve_log.weight_only.get(weight.name)):
             return reason
@@ -103,8 +103,8 @@ class RangeLookup:
 
     def _bias_obstacle(self, node: ir.Node, weight: Weight, span: Range | None) -> str | None:
         bias = bias_of(node)
-        if bias is None or span is None or self.scheme.is_fp8 or node.op_type == "Attention":
+        if bias is None or span is None or self.config.is_fp8 or node.op_type == "Attention":
             return None
         if not self.is_vector(bias, weight):
             return "its bias is not a constant" if weight.kernel else None
-        return None if self.holds_bias(bias, weight, self.scheme.grid.fit(*span)[0]) else "its bias does not fit int32"
+        return None if self.holds_bias(bias, weight, self.config.grid.fit(*span)[0]) else "its bias does not fit int32"

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from algorithms.grids.linear import FP8, TYPES, Linear
 from algorithms.statistics.histogram import Histogram
 from algorithms.statistics.ranges import choose_range
+from shards.activations.operator_table import QUANTIZABLE
+from shards.errors import InputError
 
 ALL = "all"
 
 
 @dataclass(frozen=True)
-class Scheme:
+class ActivationConfig:
     method: str
     is_qdq: bool
     activations: str
@@ -23,6 +25,11 @@ class Scheme:
     percentile: float
     strength: float | None
     operators: tuple[str, ...]  # those to quantize; with none, each is where that pays
+
+    def __post_init__(self) -> None:
+        if (unknown := next((name for name in self.operators if name not in (ALL, *QUANTIZABLE)), None)) is not None:
+            remedy = f"Use {ALL}, or some of {', '.join(QUANTIZABLE)}."
+            raise InputError(f"--operators cannot have {unknown[:60]!r}.", remedy)
 
     @property
     def grid(self) -> Linear:

@@ -1,11 +1,13 @@
 """Give one node of a float program the rounding errors that it has when it is quantized."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
 
+from shards.activations.config import ActivationConfig
 from shards.activations.operator_table import OPERATORS
+from shards.activations.rewrite import ActivationOutcome
 from shards.spec import Program, Shard, Weight
 
 FLOAT_OUTPUTS = ("MatMul", "Gemm", "Attention")  # their integer kernels need not round what they give
@@ -17,6 +19,7 @@ class Rounding:
     """One operator, known by its output. A value with no range finds its own on every run."""
 
     output: str
+    config: ActivationConfig
     weight: Weight | None
     reads: Mapping[str, Sequence[float] | None]
     gives: Mapping[str, Sequence[float] | None]
@@ -26,8 +29,9 @@ class Rounding:
         return {**self.reads, **self.gives}
 
 
-def roundings(shard: Shard, quantized: Collection[str], ranges: Mapping[str, Sequence[float]]) -> dict[str, Rounding]:
-    """Those of the shard's operators that are `quantized`, each under its weight's name or, with none, its own."""
+def roundings(shard: Shard, outcome: ActivationOutcome, ranges: Mapping[str, Sequence[float]]) -> dict[str, Rounding]:
+    """Those of the shard's operators that are quantized, each under its weight's name or, with none, its own."""
+    quantized = outcome.integer_weights | outcome.quantized.keys()
     nodes = onnx.ModelProto.FromString(shard.program.proto).graph.node
     weights = {weight.ends[1]: weight for weight in shard.weights if weight.multiplied}
 
@@ -42,7 +46,7 @@ def roundings(shard: Shard, quantized: Collection[str], ranges: Mapping[str, Seq
             gives = {} if node.op_type in FLOAT_OUTPUTS else ranged([output]) or ranged(bounds)
             operands = node.input[: OPERATORS[node.op_type].operands]
             reads = {operands[0]: ranges.get(operands[0])} if weight else ranged(operands)
-            found[name] = Rounding(output, weight, reads, gives)
+            found[name] = Rounding(output, outcome.config, weight, reads, gives)
     return found
 
 

@@ -28,29 +28,28 @@ class Bias(NamedTuple):
 class IntegerRewriter:
     def __init__(
         self,
-        model: ir.Model,
         editor: Editor,
         selection: Selection,
-        measures: RangeLookup,
+        ranges: RangeLookup,
         lookups: Mapping[ir.Node, Weight],
         float_type: ir.DataType,
     ) -> None:
         """`lookups` has the table of each node that looks tokens up in one."""
-        self._model, self._editor, self._measures, self._float_type = model, editor, measures, float_type
-        self._scheme, self._lookups, self._weights = measures.scheme, lookups, {**measures.weights, **lookups}
-        self._coder = Coder(editor, self._scheme.grid)
+        self._model, self._editor, self._ranges, self._float_type = editor.model, editor, ranges, float_type
+        self._config, self._lookups, self._weights = ranges.config, lookups, {**ranges.weights, **lookups}
+        self._coder = Coder(editor, self._config.grid)
         self._declared: dict[str, Coded] = {}
         # Everything is read from `selection` now, since the edits change what it would say.
         self._chosen = chosen = selection.chosen
-        self._carriers = set(filter(selection.carries, model.graph.all_nodes()))
+        self._carriers = set(filter(selection.carries, editor.model.graph.all_nodes()))
         self._bounds = {node: selection.bound_of(node) for node in chosen}
         self._input_ranges = {
-            node: [measures.span(value, self._weights.get(node)) for value in operands_of(node)] for node in chosen
+            node: [ranges.span(value, self._weights.get(node)) for value in operands_of(node)] for node in chosen
         }
         self._output_ranges = {
             node: span
             for node in filter(selection.gives_codes, chosen)
-            if (span := OPERATORS[node.op_type].fixed_range or measures.span(selection.result_of(node)))
+            if (span := OPERATORS[node.op_type].fixed_range or ranges.span(selection.result_of(node)))
         }
         self._bias_adds = {
             product: node for node in selection.reasons if (product := selection.product_before(node)) in chosen
@@ -62,7 +61,7 @@ class IntegerRewriter:
                 self._look_up(node, self._weights[node])
             elif node in self._chosen:
                 self._quantize(node)
-            elif node in self._weights and self._scheme.smooths:  # its float weight lacks the gains
+            elif node in self._weights and self._config.smooths:  # its float weight lacks the gains
                 self._as_weight_only(node, self._weights[node])
             elif node in self._carriers and operands_of(node)[0] in self._coder.born_coded:
                 self._carry(node)
@@ -75,12 +74,12 @@ class IntegerRewriter:
             if constant_behind(value) is None:
                 operands.append(coder.encode(value, node, span, self._type_of(node)))
             else:
-                operands.append(coder.constant(name_of(value), self._measures.constant(value)))
+                operands.append(coder.constant(name_of(value), self._ranges.constant(value)))
         span, result = self._output_ranges.get(node), name_of((self._bounds[node] or node).outputs[0])
         output = coder.scale(result, span) if span else None
-        if weight and node.op_type == "Attention" and self._scheme.is_bytes:
+        if weight and node.op_type == "Attention" and self._config.is_bytes:
             self._as_qattention(node, operands[0], weight)
-        elif weight and self._scheme.is_dynamic:
+        elif weight and self._config.is_dynamic:
             self._replace(node, self._dynamic_product(node, operands[0], weight))
         elif self._is_qdq(node):
             self._as_qdq(node, operands, weight, output)
@@ -95,7 +94,7 @@ class IntegerRewriter:
             inputs.append(self._dequantized(node, weight))
             if bias := self._bias(node, bias_of(node), operands[0], weight):
                 inputs.append(self._dequantized_bias(node, bias))
-            elif (vector := bias_of(node)) is not None and node.op_type == "Gemm" and not self._scheme.is_fp8:
+            elif (vector := bias_of(node)) is not None and node.op_type == "Gemm" and not self._config.is_fp8:
                 late_bias, output = vector, None
             elif vector is not None:
                 inputs.append(self._widened(node, vector))
@@ -108,7 +107,7 @@ class IntegerRewriter:
             self._replace(node, result)
             return
         bound = self._bounds[node]
-        if bound and self._scheme.symmetric:  # its range reaches past the bound, which must therefore stay
+        if bound and self._config.symmetric:  # its range reaches past the bound, which must therefore stay
             limits = [value and self._widened(node, value) for value in bound.inputs[1:]]
             result = self._editor.insert(node, bound.op_type, [result, *limits], f"{name_of(result)}.bounded")
         self._replace_with_codes(node, coder.quantize(node, result, output, name_of(node.outputs[0])), bound)
@@ -141,7 +140,7 @@ class IntegerRewriter:
         result = self._successor(node, inputs, op_type, attributes, domain)
         if output:
             self._replace_with_codes(
-                node, Coded(result, output), None if self._scheme.symmetric else self._bounds[node]
+                node, Coded(result, output), None if self._config.symmetric else self._bounds[node]
             )
         else:
             self._replace(node, result if late_bias is None else self._add(node, result, late_bias))
@@ -232,11 +231,11 @@ class IntegerRewriter:
 
     def _bias(self, node: ir.Node, bias: ir.Value | None, operand: Coded, weight: Weight) -> Bias | None:
         """None unless it is a constant vector that the integer operator takes."""
-        if self._scheme.is_fp8 or node.op_type == "Attention" or not self._measures.is_vector(bias, weight):
+        if self._config.is_fp8 or node.op_type == "Attention" or not self._ranges.is_vector(bias, weight):
             return None
         assert bias is not None and operand.grid.step is not None
-        scales = np.asarray(operand.grid.step * self._measures.scales(weight))
-        codes = np.clip(np.rint(self._measures.constant(bias).astype(np.float64) / scales), INT32.min, INT32.max)
+        scales = np.asarray(operand.grid.step * self._ranges.scales(weight))
+        codes = np.clip(np.rint(self._ranges.constant(bias).astype(np.float64) / scales), INT32.min, INT32.max)
         return Bias(self._editor.constant(f"{name_of(bias)}.codes", codes.astype(np.int32)), scales)
 
     def _dequantized_bias(self, before: ir.Node, bias: Bias) -> ir.Value:
@@ -248,7 +247,7 @@ class IntegerRewriter:
         index = int(add.inputs[0] is product.outputs[0])
         old = add.inputs[index]
         assert old is not None
-        fits = self._type_of(product) == FLOAT and self._measures.holds_bias(old, weight, operand.grid.step)
+        fits = self._type_of(product) == FLOAT and self._ranges.holds_bias(old, weight, operand.grid.step)
         if fits and (bias := self._bias(product, old, operand, weight)):
             add.replace_input_with(index, self._dequantized_bias(product, bias))
             self._editor.drop_if_unread(old)
@@ -290,7 +289,7 @@ class IntegerRewriter:
 
     def _is_qdq(self, node: ir.Node) -> bool:
         """ONNX Runtime 1.32 fails to load a branch that dequantizes an outer weight."""
-        return self._scheme.is_qdq and node.graph is self._model.graph
+        return self._config.is_qdq and node.graph is self._model.graph
 
     def _type_of(self, node: ir.Node) -> ir.DataType:
         if node in self._weights:

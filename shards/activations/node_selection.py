@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from shards.activations.config import ALL, Scheme
+from shards.activations.config import ALL, ActivationConfig
 from shards.activations.operator_table import OPERATORS, has_role, operands_of, operator_of
 from shards.graph.onnx_graph import SHAPE_READERS, constant_behind, inputs_of, is_fed, is_standard
 from shards.spec import Weight
@@ -22,9 +22,11 @@ class Selection:
     Taking a node out never adds to the values that need a range, so one calibration serves every smaller choice.
     """
 
-    def __init__(self, graph: ir.Graph, scheme: Scheme, weights: Mapping[ir.Node, Weight], obstacle: Obstacle) -> None:
+    def __init__(
+        self, graph: ir.Graph, config: ActivationConfig, weights: Mapping[ir.Node, Weight], obstacle: Obstacle
+    ) -> None:
         """`obstacle` gives any reason, from outside the graph, for a node to stay float."""
-        self._graph, self._scheme, self._weights, self._obstacle = graph, scheme, weights, obstacle
+        self._graph, self._config, self._weights, self._obstacle = graph, config, weights, obstacle
         self._data, self._adapted = self._find_data(), self._find_adapted()
         self.reasons: dict[ir.Node, str] = {}
         self.chosen: dict[ir.Node, None] = {}
@@ -54,11 +56,11 @@ class Selection:
         return (self.bound_of(node) or node).outputs[0]
 
     def may_give_codes(self, node: ir.Node) -> bool:
-        return self._scheme.is_static and not self._scheme.is_fp8 and node.op_type != "Attention"
+        return self._config.is_static and not self._config.is_fp8 and node.op_type != "Attention"
 
     def must_give_codes(self, node: ir.Node) -> bool:
         """A matrix product alone has an integer kernel with a float output."""
-        return self.may_give_codes(node) and (node.op_type not in ("MatMul", "Gemm") or ALL in self._scheme.operators)
+        return self.may_give_codes(node) and (node.op_type not in ("MatMul", "Gemm") or ALL in self._config.operators)
 
     def gives_codes(self, node: ir.Node) -> bool:
         if node not in self.chosen or not self.may_give_codes(node):
@@ -83,13 +85,13 @@ class Selection:
         if node in self._weights:
             return True
         computes = has_role(node, "product") or has_role(node, "computes")
-        return computes and self._scheme.is_static and any(value in self._data for value in operands_of(node))
+        return computes and self._config.is_static and any(value in self._data for value in operands_of(node))
 
     def _unfit(self, node: ir.Node) -> str | None:
-        scheme = self._scheme
-        if scheme.operators and not scheme.names(node.op_type):
+        config = self._config
+        if config.operators and not config.names(node.op_type):
             return "--operators leaves it out"
-        if node.graph is not self._graph and not scheme.is_bytes:
+        if node.graph is not self._graph and not config.is_bytes:
             return "inside a branch, only the 8-bit integer operators load"
         if node in self._weights:
             return None
@@ -99,7 +101,7 @@ class Selection:
         is_product = has_role(node, "product")
         if is_product and (node.op_type != "MatMul" or any(value not in self._data for value in operands_of(node))):
             return "its weight stays float"
-        if scheme.is_fp8 and not is_product:
+        if config.is_fp8 and not is_product:
             return "FP8 is for products only"
         if any(tensor.size > LARGEST_CONSTANT for tensor in constants):
             return "its constant is too large"
@@ -107,7 +109,7 @@ class Selection:
             return "masked scores do not fit a range"
         if node.op_type == "AveragePool" and set(node.attributes.get_ints("dilations") or [1]) != {1}:
             return "QLinearAveragePool has no dilations"
-        if not scheme.operators and (product := self.product_before(node)):
+        if not config.operators and (product := self.product_before(node)):
             return f"it adds a bias to the float output of a {product.op_type}"
         return None
 
@@ -122,7 +124,7 @@ class Selection:
         return product if bias is not None and bias.shape.numpy() == (self._weights[product].n,) else None
 
     def _pays(self, node: ir.Node) -> bool:
-        if node in self._weights or self._scheme.operators:
+        if node in self._weights or self._config.operators:
             return True
         return all(map(self._arrives_coded, self.activations_of(node))) and any(self._demand(self.result_of(node)))
 

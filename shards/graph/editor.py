@@ -15,7 +15,7 @@ CONTRIB = "com.microsoft"
 
 class Editor:
     def __init__(self, model: ir.Model) -> None:
-        self._model = model
+        self.model = model
         self._graph = model.graph
         self._taken = {
             *ir.convenience.create_value_mapping(model.graph),
@@ -50,7 +50,7 @@ class Editor:
         outputs = [ir.Value(name=self.unique(stem)) for stem in stems]
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name or outputs[0].name)
         before.graph.insert_before(before, node)
-        self._model.opset_imports.setdefault(domain, 1)
+        self.model.opset_imports.setdefault(domain, 1)
         return outputs
 
     def replace(self, node: ir.Node, result: ir.Value) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from functools import cache
 from itertools import count
 
@@ -11,7 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
 from shards.errors import InputError
-from shards.tensors import Stored
+from shards.tensors import TensorRef
 
 # Before this version every initializer had to be a graph input too.
 OLDEST_IR_VERSION = 4
@@ -91,6 +92,27 @@ def _rename_shared_names(graph: ir.Graph) -> None:
         taken |= own
 
 
+def copy_of(model: ir.Model) -> ir.Model:
+    clone = model.clone()
+    # A clone shares its values' types with the original, and setting a value's dtype changes its type in place.
+    for value in ir.convenience.create_value_mapping(clone.graph).values():
+        value.type = copy(value.type)
+    return clone
+
+
+def float_type_of(graph: ir.Graph) -> ir.DataType | None:
+    """That in which the largest float tensor is used: after any Cast of it, or of the rows looked up in it."""
+    floats = {v: v.const_value for v in graph.initializers.values() if v.const_value is not None}
+    floats = {value: tensor for value, tensor in floats.items() if tensor.dtype.is_floating_point()}
+    if not floats:
+        return None
+    value = max(floats, key=lambda value: floats[value].size)
+    dtype = floats[value].dtype
+    while (readers := value.consumers()) and is_standard(readers[0], "Cast", "Gather", "Identity", "Transpose"):
+        value, dtype = readers[0].outputs[0], ir.DataType(readers[0].attributes.get_int("to", dtype))
+    return dtype
+
+
 def name_of(value: ir.Value) -> str:
     return value.name or ""
 
@@ -101,22 +123,22 @@ def node_names(node: ir.Node) -> list[str]:
     return [name for name in (node.name, *scopes[-2:-1]) if name]
 
 
-def stored(value: ir.Value) -> Stored:
+def stored(value: ir.Value) -> TensorRef:
     tensor = value.const_value
     assert tensor is not None
     return reference_to(tensor, name_of(value))
 
 
-def reference_to(tensor: ir.TensorProtocol, name: str) -> Stored:
+def reference_to(tensor: ir.TensorProtocol, name: str) -> TensorRef:
     described = (name, tensor.dtype.numpy(), tuple(tensor.shape.numpy()), tensor.nbytes)
     if isinstance(tensor, ir.ExternalTensor):
-        return Stored(
+        return TensorRef(
             *described, location=str(tensor.location), offset=tensor.offset or 0, row_bytes=tensor.meta.get(ROW_BYTES)
         )
-    return Stored(*described, inline=tensor.tobytes())
+    return TensorRef(*described, inline=tensor.tobytes())
 
 
-def external_attributes(model: ir.Model) -> list[tuple[ir.Node, str, Stored]]:
+def external_attributes(model: ir.Model) -> list[tuple[ir.Node, str, TensorRef]]:
     """Tensor attributes, such as ConstantOfShape's value, that an exporter moved to a data file."""
     return [
         (node, name, reference_to(attribute.value, attribute.value.name or name))
@@ -126,16 +148,16 @@ def external_attributes(model: ir.Model) -> list[tuple[ir.Node, str, Stored]]:
     ]
 
 
-def external_initializers(model: ir.Model) -> list[Stored]:
+def external_initializers(model: ir.Model) -> list[TensorRef]:
     return [stored(v) for v in model.graph.initializers.values() if isinstance(v.const_value, ir.ExternalTensor)]
 
 
-def inline_tensor(tensor: Stored, content: bytes) -> onnx.TensorProto:
+def inline_tensor(tensor: TensorRef, content: bytes) -> onnx.TensorProto:
     data_type = ir.DataType.from_numpy(tensor.dtype)
     return onnx.TensorProto(name=tensor.name, data_type=int(data_type), dims=tensor.shape, raw_data=content)
 
 
-def external_tensor(tensor: Stored, location: str, offset: int = 0) -> ir.ExternalTensor:
+def external_tensor(tensor: TensorRef, location: str, offset: int = 0) -> ir.ExternalTensor:
     data_type = ir.DataType.from_numpy(tensor.dtype)
     return ir.ExternalTensor(location, offset, tensor.nbytes, data_type, shape=ir.Shape(tensor.shape), name=tensor.name)
 

@@ -2,14 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from shards.activations.config import Scheme
-from shards.activations.operator_table import fits_qattention, operator_of
-from shards.graph.onnx_graph import SHAPE_READERS, ancestry, constant_behind, is_fed, is_standard, name_of, swaps_axes
+from shards.graph.onnx_graph import SHAPE_READERS, ancestry, is_fed, is_standard, name_of, swaps_axes
 from shards.inputs.detect import token_inputs
 
 WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -50,15 +48,29 @@ class Use:
 Readings = list[Use | str]  # a string says why a reader needs the float values
 
 
-def read_constants(graph: ir.Graph, in_branches: bool, scheme: Scheme | None = None) -> dict[str, Readings]:
-    """With a `scheme`, the operators that it alone can quantize count too."""
+# Operators besides MatMul and Gemm whose second input is a weight, by domain and type. Each has a function that takes
+# the node, the weight and whether it arrives transposed, and says why it must stay float, if it must.
+OtherProducts = Mapping[tuple[str, str], Callable[[ir.Node, ir.TensorProtocol, bool], str | None]]
+
+
+def read_constants(graph: ir.Graph, in_branches: bool, others: OtherProducts) -> dict[str, Readings]:
     tokens = set(token_inputs(graph))
     positions = {node: index for index, node in enumerate(graph.all_nodes() if in_branches else graph)}
     return {
-        name_of(value): list(_readings(value, tensor, tokens, positions, scheme))
+        name_of(value): list(_readings(value, tensor, tokens, positions, others))
         for value in graph.initializers.values()
         if (tensor := value.const_value) is not None and tensor.dtype.is_floating_point() and tensor.size > 1
     }
+
+
+def uses_in(readings: Readings) -> list[Use]:
+    return [reading for reading in readings if isinstance(reading, Use)]
+
+
+def has_one_activation(uses: Iterable[Use]) -> bool:
+    """Whether all the products with a matrix take one value, which calibration can see."""
+    products = [use for use in uses if use.activation is not None]
+    return len({use.activation for use in products}) == 1 and products[0].sees_activation
 
 
 def by_activation(uses: Iterable[Use]) -> dict[ir.Value | None, list[Use]]:
@@ -87,7 +99,7 @@ def _readings(
     tensor: ir.TensorProtocol,
     tokens: set[ir.Value],
     positions: dict[ir.Node, int],
-    scheme: Scheme | None,
+    others: OtherProducts,
 ) -> Iterator[Use | str]:
     """Each reading of a constant, seen through Transpose, Identity and Cast."""
     rank = len(tensor.shape)
@@ -110,11 +122,10 @@ def _readings(
                 yield "it is used inside a loop or a branch that depends on the data"
             elif rank == 3 and node.op_type == "MoE" and index in EXPERT_MATRICES:
                 yield Use(node, positions[node], constant, True, node.inputs[0], dtype)
-            elif scheme and index == 1 and node.op_type in ("Conv", "Attention") and operator_of(node):
-                yield _obstacle(node, tensor, flipped, scheme) or Use(
-                    node, positions[node], constant, rank > 2, node.inputs[0], dtype
-                )
-            elif rank > 2 and not (scheme and is_standard(node, "Identity")):
+            elif index == 1 and (obstacle := others.get((node.domain, node.op_type))):
+                use = Use(node, positions[node], constant, rank > 2, node.inputs[0], dtype)
+                yield obstacle(node, tensor, flipped) or use
+            elif rank > 2 and not (others and is_standard(node, "Identity")):
                 yield "it is neither a 2-D matrix nor the experts of an MoE node"
             elif is_standard(node, "Identity") or swaps_axes(node):
                 pending.append((node.outputs[0], flipped != swaps_axes(node), dtype))
@@ -127,16 +138,6 @@ def _readings(
                 yield Use(node, positions[node], constant, not flipped, None, dtype)
             else:
                 yield f"it is input {index} of {node.op_type}, not a matrix that multiplies an activation"
-
-
-def _obstacle(node: ir.Node, tensor: ir.TensorProtocol, flipped: bool, scheme: Scheme) -> str | None:
-    """Why the weight of a Conv or an Attention stays float."""
-    if scheme.smooths:
-        return f"--method smoothquant is for MatMul and Gemm; static quantizes {node.op_type} too"
-    if constant_behind(node.inputs[0]) is not None:
-        return "it multiplies a constant"
-    expressible = not flipped and tensor.dtype == ir.DataType.FLOAT and scheme.is_bytes and fits_qattention(node)
-    return None if node.op_type == "Conv" or expressible else "QAttention cannot express this Attention or its types"
 
 
 def _is_product(node: ir.Node) -> bool:

@@ -12,13 +12,10 @@ from shards.cutting import SEQUENCE_MAKERS
 from shards.graph.onnx_graph import ancestry, inputs_of, name_of, stored
 from shards.graph.subgraph import Extractor
 from shards.inputs.detect import free_inputs
-from shards.inputs.token_feeds import Decoder
-from shards.runtime import Runner, Values
+from shards.inputs.feeder import NO_INPUTS, Microbatch, Values
+from shards.runtime import Runner
 from shards.spec import Program
 from shards.tensors import Files, Reader
-
-# The caller gives every input, so a runner has none to derive from tokens.
-NO_DERIVED_INPUTS, NO_TOKENS = Decoder((), "", None, None), np.zeros(0)
 
 
 @dataclass(frozen=True)
@@ -59,9 +56,9 @@ class ChainSession:
         return [[values[name] for name in names] for values in runs]
 
     def _advance(self, program: Program, runs: list[Values]) -> None:
-        runner = Runner(program, NO_DERIVED_INPUTS, Reader(self._files), self._device, quantized=True)
+        runner = Runner(program, NO_INPUTS, Reader(self._files), self._device, quantized=True)
         for values in runs:
-            values |= runner.run(NO_TOKENS, values, program.outputs)[0]
+            values |= runner.run(Microbatch(values), program.outputs).values
 
 
 def _cut(model: ir.Model, outputs: Sequence[str], shard_bytes: int, qdq_level: int) -> list[Program]:

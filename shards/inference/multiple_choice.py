@@ -39,7 +39,7 @@ def _score(model: WholeModel, prompt: Prompt, shared: int, past: Cache) -> list[
     def log_probabilities(opening: tuple[int, ...]) -> np.ndarray:
         ids = np.array([*prompt.context, *opening])
         # What follows a token cannot change the prediction at it.
-        padded = np.pad(ids, (0, (model.decoder.fixed_length or len(ids)) - len(ids)))
+        padded = np.pad(ids, (0, (model.feeder.fixed_length or len(ids)) - len(ids)))
         logits = model.logits(padded, shared, past=dict(past) if shared else None)
         rows = logits[len(prompt.context) - 1 - shared : len(ids) - shared].astype(np.float64)
         with np.errstate(invalid="ignore"):

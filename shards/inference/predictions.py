@@ -1,6 +1,6 @@
 """Compare predictions: a quantized model with its original, and a cached step with a full pass."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,8 +9,9 @@ from algorithms.metrics.divergence import Divergence, compare
 from algorithms.metrics.fidelity import Fidelity, class_axis, compare_outputs, top1
 from shards.errors import InputError
 from shards.inference.whole_model import Cache, Stretch, WholeModel, by_token
-from shards.inputs.tensor_feeds import LABEL
-from shards.inputs.token_feeds import SCORED, is_marked, token_ids
+from shards.inputs.feeder import Microbatch
+from shards.inputs.tensor_feeder import LABEL
+from shards.inputs.token_feeder import SCORED, is_marked, token_ids
 from shards.runtime import Runner
 
 TOKENS_AT_ONCE = 128
@@ -18,35 +19,30 @@ DECODE_PROMPT = 24
 DECODE_STEPS, STEPS_IN_A_ROW = 4, 2
 
 
-def compare_heads(
-    ids: np.ndarray,
-    runners: tuple[Runner, Runner],
-    carried: tuple[Mapping[str, np.ndarray], ...],
-    output: str,
-    threads: int,
-) -> Divergence:
+def compare_heads(runners: Sequence[Runner], inputs: Sequence[Microbatch], output: str, threads: int) -> Divergence:
     """Run the float and the quantized last shard on one row, each from its own activations."""
+    (ids,) = inputs[0].samples
     # Logits dwarf everything else, so a head that needs only its hidden states takes a few tokens at a time.
-    hidden = list(carried[0].values())
+    hidden = inputs[0].values.values()
     divisible = [value.shape[:-1] for value in hidden] == [(1, len(ids))] and len(runners[0].inputs) == 1
     total = Divergence()
     for part in tiles(len(ids), TOKENS_AT_ONCE if divisible else len(ids)):
         following = token_ids(ids)[1:][part]
         logits = []
-        for runner, values in zip(runners, carried, strict=True):
-            feeds = {name: value[:, part] for name, value in values.items()} if divisible else values
-            logits.append(by_token(runner.run(ids[part], feeds, [output])[0][output], len(ids[part])))
+        for runner, microbatch in zip(runners, inputs, strict=True):
+            if divisible:
+                microbatch = Microbatch({name: value[:, part] for name, value in microbatch.values.items()}, ids[part])
+            logits.append(by_token(runner.run(microbatch, [output]).values[output], len(ids[part])))
         if is_marked(ids) and not (scored := ids[SCORED][1:][part]).all():
             logits, following = [each[: len(scored)][scored] for each in logits], following[scored]
         total += compare(logits[0], logits[1], following, threads)
     return total.as_one_row()
 
 
-def compare_last_shards(
-    sample: np.ndarray, runners: tuple[Runner, Runner], carried: tuple[Mapping[str, np.ndarray], ...], output: str
-) -> Fidelity:
+def compare_last_shards(runners: Sequence[Runner], inputs: Sequence[Microbatch], output: str) -> Fidelity:
     """As `compare_heads`, for a sample of tensors."""
-    expected, actual = (r.run(sample, values, [output])[0][output] for r, values in zip(runners, carried, strict=True))
+    sample = inputs[0].samples
+    expected, actual = (runner.run(own, [output]).values[output] for runner, own in zip(runners, inputs, strict=True))
     labels = sample[LABEL].reshape(-1) if LABEL in (sample.dtype.names or ()) else None
     if labels is not None and len(labels) != len(top1(expected)):
         raise InputError(
@@ -61,12 +57,12 @@ def compare_last_shards(
 
 def decode_divergence(model: WholeModel, ids: np.ndarray) -> Divergence:
     """Compare one-token steps on a cache with a pass over the row. There are no tokens if there is no cache."""
-    ids = ids[: model.decoder.fixed_length or DECODE_PROMPT + DECODE_STEPS + 1]
+    ids = ids[: model.feeder.fixed_length or DECODE_PROMPT + DECODE_STEPS + 1]
     # The steps are in two series, so that a model that runs shard by shard is read three times and not six.
     first = max(1, len(ids) - 1 - DECODE_STEPS)
     series = {start: Cache() for start in range(first, len(ids) - 1, STEPS_IN_A_ROW) if model.steps}
     # A head that gives only the last token needs a pass for each step.
-    ends = range(first + 1, len(ids)) if model.decoder.selections and series else [len(ids)]
+    ends = range(first + 1, len(ids)) if model.feeder.selections and series else [len(ids)]
     stretches = [*(Stretch(0, end) for end in ends), *(Stretch(0, start, past) for start, past in series.items())]
     passes = model.logits_of(ids, stretches)[: len(ends)]
     expected = {

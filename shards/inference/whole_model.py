@@ -10,7 +10,7 @@ import numpy as np
 from algorithms.compute.device import Device
 from shards.errors import InputError, RefusedError
 from shards.inference.sessions import explained, open_session
-from shards.inputs.token_feeds import Decoder
+from shards.inputs.feeder import Feeder
 from shards.views import ENCODER, ENCODER_STATES
 
 Cache = dict[str, np.ndarray]
@@ -49,21 +49,21 @@ class StockSession:
 
 
 class WholeModel:
-    def __init__(self, sessions: Sequence[Session], decoder: Decoder) -> None:
+    def __init__(self, sessions: Sequence[Session], feeder: Feeder) -> None:
         """An encoder, if there is one, comes before its decoder."""
-        self.decoder = decoder
+        self.feeder = feeder
         *self._encoders, self._session = sessions
         self._inputs = self._session.inputs
         self._encoding: dict[str, np.ndarray] = {}
 
     @classmethod
-    def load(cls, graphs: Sequence[Path], decoder: Decoder, device: Device, qdq_level: int) -> WholeModel:
-        return cls([StockSession(graph, device, qdq_level) for graph in graphs], decoder)
+    def load(cls, graphs: Sequence[Path], feeder: Feeder, device: Device, qdq_level: int) -> WholeModel:
+        return cls([StockSession(graph, device, qdq_level) for graph in graphs], feeder)
 
     @property
     def steps(self) -> bool:
         """Whether it can go on from a cache."""
-        return bool(self.decoder.caches) and not self.decoder.fixed_length
+        return bool(self.feeder.caches) and not self.feeder.fixed_length
 
     def logits(self, ids: np.ndarray, start: int = 0, stop: int | None = None, past: Cache | None = None) -> np.ndarray:
         """`[tokens, vocabulary]` for `ids[start:stop]`. `past` holds the tokens before these, and gains these."""
@@ -71,50 +71,50 @@ class WholeModel:
 
     def logits_of(self, ids: np.ndarray, stretches: Sequence[Stretch]) -> list[np.ndarray]:
         """As `logits`, in one pass over the weights. Either all of the `stretches` start the row, or none does."""
-        caches = self.decoder.caches if any(stretch.past is not None for stretch in stretches) else {}
+        caches = self.feeder.caches if any(stretch.past is not None for stretch in stretches) else {}
         encoded, parts = self._encoded(ids, stretches[0].start), [ids[each.start : each.stop] for each in stretches]
         feeds = [
-            self.decoder.feeds(part, self._inputs, stretch.past, stretch.start) | encoded
+            self.feeder.feeds(part, self._inputs, stretch.past, stretch.start) | encoded
             for part, stretch in zip(parts, stretches, strict=True)
         ]
-        results = self._session.run([self.decoder.output, *caches.values()], feeds)
+        results = self._session.run([self.feeder.output, *caches.values()], feeds)
         for stretch, (_, *presents) in zip(stretches, results, strict=True):
             if stretch.past is not None:
                 # An encoder's cache is made once; later steps return it empty.
                 new = zip(caches, presents, strict=True)
                 stretch.past.update((name, cache) for name, cache in new if cache.size or not stretch.start)
-        if self.decoder.selections:  # perhaps the last token's alone
+        if self.feeder.selections:  # perhaps the last token's alone
             return [logits.reshape(-1, logits.shape[-1]) for logits, *_ in results]
         return [by_token(logits, len(part)) for (logits, *_), part in zip(results, parts, strict=True)]
 
     def outputs(self, sample: np.ndarray) -> dict[str, np.ndarray]:
         """Every array but the caches, for a sample of tensors."""
-        names = [name for name in self._session.outputs if name not in self.decoder.caches.values()]
-        (results,) = self._session.run(names, [self.decoder.feeds(sample, self._inputs) | self._encoded(sample, 0)])
+        names = [name for name in self._session.outputs if name not in self.feeder.caches.values()]
+        (results,) = self._session.run(names, [self.feeder.feeds(sample, self._inputs) | self._encoded(sample, 0)])
         return {name: result for name, result in zip(names, results, strict=True) if _is_numeric(result)}
 
     def last_step(self, sample: np.ndarray) -> np.ndarray | None:
         """The logits at a sample's last token, from a cache of those before it; None if it cannot step so."""
-        decoder = self.decoder
-        own = [spec for spec in decoder.inputs if spec.name in self._inputs and spec.role in BY_TOKEN]
+        feeder = self.feeder
+        own = [spec for spec in feeder.inputs if spec.name in self._inputs and spec.role in BY_TOKEN]
         axes = {spec.name: 1 if spec.role == "embeddings" else -1 for spec in own}  # along which the tokens lie
         if not self.steps or not own or any(isinstance((spec.shape or (0,))[axes[spec.name]], int) for spec in own):
             return None
-        feeds = decoder.feeds(sample, self._inputs) | self._encoded(sample, 0)
-        if (length := feeds[own[0].name].shape[axes[own[0].name]]) < 2 or decoder.named("kept"):
+        feeds = feeder.feeds(sample, self._inputs) | self._encoded(sample, 0)
+        if (length := feeds[own[0].name].shape[axes[own[0].name]]) < 2 or feeder.named("kept"):
             return None
         before = {name: feeds[name].take(range(length - 1), axis) for name, axis in axes.items()}
-        (presents,) = self._session.run([*decoder.caches.values()], [feeds | before])
-        feeds |= decoder.feeds(sample, self._inputs, dict(zip(decoder.caches, presents, strict=True)), length - 1)
+        (presents,) = self._session.run([*feeder.caches.values()], [feeds | before])
+        feeds |= feeder.feeds(sample, self._inputs, dict(zip(feeder.caches, presents, strict=True)), length - 1)
         last = {spec.name: feeds[spec.name].take([-1], axes[spec.name]) for spec in own if spec.role != "mask"}
-        ((logits,),) = self._session.run([decoder.output], [feeds | last])
+        ((logits,),) = self._session.run([feeder.output], [feeds | last])
         return logits[:, -1]
 
     def greedy(self, ids: np.ndarray) -> Iterator[int]:
         """The likeliest token after `ids`, and after that one, for as long as the context lasts."""
         past: Cache | None = {} if self.steps else None
         start = 0
-        while len(ids) <= (self.decoder.context_length or len(ids)):
+        while len(ids) <= (self.feeder.context_length or len(ids)):
             scores = self.logits(ids, start, past=past)[-1]
             if ids.max() >= len(scores):  # a quantized table does not refuse these itself
                 raise RefusedError(
@@ -127,7 +127,7 @@ class WholeModel:
     def _encoded(self, ids: np.ndarray, start: int) -> dict[str, np.ndarray]:
         """An encoder reads the whole row, once; steps that follow use its result."""
         if self._encoders and not start:
-            (encoder,), feeds = self._encoders, self.decoder.feeds(ids)
+            (encoder,), feeds = self._encoders, self.feeder.feeds(ids)
             ((states,),) = encoder.run(encoder.outputs[:1], [{name: feeds[ENCODER + name] for name in encoder.inputs}])
             self._encoding = {name: feed for name, feed in feeds.items() if name.startswith("encoder_")}
             self._encoding[ENCODER_STATES] = states

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from shards.errors import FEED_REMEDY, InputError
 from shards.graph.onnx_graph import name_of
-from shards.inputs.token_feeds import Input
+from shards.inputs.feeder import Input
 
 STATE_NAME = re.compile(r"past|cache|(?<!hidden_)state|recurrent|conv|ssm", re.IGNORECASE)
 ATTENTION_NAME = re.compile(r"key|value|kv", re.IGNORECASE)

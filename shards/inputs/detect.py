@@ -5,7 +5,8 @@ import onnx_ir as ir
 from shards.graph.editor import CONTRIB
 from shards.graph.onnx_graph import ADAPTER_NAME, name_of
 from shards.inputs.caches import Heads, cache_inputs, cannot_feed, is_carried
-from shards.inputs.token_feeds import EMBEDDINGS, Decoder, Input, Role
+from shards.inputs.feeder import Input, Role
+from shards.inputs.token_feeder import EMBEDDINGS, TokenFeeder
 
 ROLE_WORDS: dict[str, Role] = {
     "mask": "mask",
@@ -38,9 +39,9 @@ def main_output(graph: ir.Graph) -> ir.Value:
     return (named or others or graph.outputs)[0]
 
 
-def read_decoder(
+def read_token_feeder(
     graph: ir.Graph, heads: Heads, context_length: int | None, start_token: int | None, can_embed: bool = False
-) -> Decoder:
+) -> TokenFeeder:
     """The middle three are from the model's config, where it has them. `start_token` is an encoder-decoder's."""
     tokens = token_inputs(graph)
     lead = tokens[0] if tokens else embeddings_input(graph)
@@ -51,7 +52,7 @@ def read_decoder(
     batch, length = (lead.shape or (None, None))[:2]
     if isinstance(batch, int) and batch != 1:
         raise cannot_feed(f"The model only takes batches of exactly {batch} rows")
-    return Decoder(
+    return TokenFeeder(
         inputs=tuple(inputs),
         output=name_of(main_output(graph)),
         context_length=min(filter(None, (context_length, *_rotary_lengths(graph))), default=None),

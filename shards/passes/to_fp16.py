@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from shards.graph.editor import Editor
 from shards.graph.onnx_graph import SHAPE_READERS, name_of
+from shards.observers import Peaks
 from shards.tensors import INLINE_LIMIT
 
 FP16_MAX, FP16_TINY = float(np.finfo(np.float16).max), float(np.finfo(np.float16).tiny)
@@ -15,7 +16,6 @@ FP16_MAX, FP16_TINY = float(np.finfo(np.float16).max), float(np.finfo(np.float16
 SAFE_PEAK = FP16_MAX / 16
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 DEQUANTIZERS = ("DequantizeLinear", "GatherBlockQuantized", "MatMulNBits", "QMoE")
-Peaks = Mapping[str, float | None]  # each value's largest magnitude; None if it is not a float
 
 
 def convert_to_fp16(model: ir.Model, peaks: Peaks) -> tuple[set[str], list[str]]:

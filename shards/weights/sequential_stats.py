@@ -11,7 +11,7 @@ from algorithms.metrics.sampling import TUNING_TOKENS, sampled_columns
 from algorithms.statistics.hessian import Hessian
 from algorithms.statistics.outer_products import add_outer
 from algorithms.statistics.outliers import shrink_factors
-from shards.runtime import Values
+from shards.inputs.feeder import Values
 from shards.solving import read_matrices
 from shards.spec import Site
 from shards.tensors import Reader

@@ -13,8 +13,8 @@ from pipeline.data.builtin import TEXT_FOLDER
 from pipeline.data.samples import choose_samples
 from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
-from pipeline.planning.plan import Planner
-from shards.inputs.token_feeds import SCORED, is_marked, token_ids
+from pipeline.planning.analysis import analyse
+from shards.inputs.token_feeder import SCORED, is_marked, token_ids
 from tests.support import graphs, speakers
 from tests.support.helpers import ROOT, cli, report_of, run, write_rows
 from tests.support.other_graphs import picture_classifier
@@ -29,8 +29,8 @@ def speaker(tmp_path_factory):
 
 def chosen(model, data=None, **settings):
     job, source = Job(model, "unused", data, **settings), open_source(*find_model(str(model))[:2])
-    planner = Planner(job, source)
-    return choose_samples(job, source, planner.decoder, planner.vocabulary, True)
+    analysis = analyse(job, source)
+    return choose_samples(job, source, analysis.feeder, analysis.inventory.vocabulary, True)
 
 
 def passages(name):

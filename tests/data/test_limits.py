@@ -13,7 +13,7 @@ import pytest
 
 from pipeline import InputError
 from pipeline.data import arrow_limits, records, text_records, tokens
-from pipeline.planning.simulation import SimulatedTask, simulate
+from pipeline.planning.simulation import SimulatedWaveTask, simulate
 from pipeline.workers.resources import Cost, Worker
 from shards.graph import onnx_graph
 from tests.support import graphs, other_graphs, speakers
@@ -152,6 +152,6 @@ def test_planning_grows_with_the_fleet_and_not_with_its_square(monkeypatch):
     counts = []
     for size in (30, 300):
         before = next(calls)
-        simulate([SimulatedTask(Cost(1, 1e9), 8)] * 20, [Worker(str(n), 1, 9, 50 + n % 3) for n in range(size)])
+        simulate([SimulatedWaveTask(Cost(1, 1e9), 8)] * 20, [Worker(str(n), 1, 9, 50 + n % 3) for n in range(size)])
         counts.append(next(calls) - before)
     assert counts[1] < 15 * counts[0]

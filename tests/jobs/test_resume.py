@@ -9,28 +9,26 @@ import pytest
 from pipeline import InputError
 from pipeline.output import delivery
 from pipeline.output.delivery import Output
-from pipeline.schedules.shard_task import ShardTask
+from pipeline.schedules.shard_tasks import ForwardTask, QuantizeTask
 from pipeline.storage import folders
 from pipeline.storage.folders import LocalFolder
+from pipeline.workers.executor import Executor
 from shards import solving, stitching
 from tests.support import graphs
-from tests.support.helpers import COMMAND, RTN, SHORT, SHORT_FLAGS, digests, logits, report_of, run, write_rows
-
-
-class Killed(BaseException):
-    pass
+from tests.support.helpers import COMMAND, RTN, SHORT, SHORT_FLAGS, Killed, digests, logits, report_of, run, write_rows
 
 
 @pytest.fixture
 def tasks_run(monkeypatch):
-    """Each first-wave task that was started."""
-    started, original = [], ShardTask.run
+    """Each task of the first wave that was started."""
+    started, run_within = [], Executor.run_within
 
-    def recorded(self, context):
-        started.extend([self] * (not self.quantized))
-        return original(self, context)
+    def recorded(self, title, tasks, *more):
+        if title in ("Quantizing", "Preparing"):
+            started.extend(tasks)
+        return run_within(self, title, tasks, *more)
 
-    monkeypatch.setattr(ShardTask, "run", recorded)
+    monkeypatch.setattr(Executor, "run_within", recorded)
     return started
 
 
@@ -142,7 +140,7 @@ def test_a_shard_that_runs_out_of_memory_is_cut_smaller_and_resumes_so(model, da
     before = digests(out)
     tasks_run.clear()
     run(model, out, data, max_kl=0.9, **SHORT)
-    assert not any(task.solutions for task in tasks_run)
+    assert {type(task) for task in tasks_run} == {ForwardTask}
     assert digests(out) == before
 
 
@@ -158,11 +156,17 @@ def test_a_site_that_runs_out_of_memory_fails_with_the_size_needed(model, data, 
 def test_a_solve_on_another_worker_gives_the_same_bytes(tmp_path, data, out, monkeypatch):
     model = graphs.decoder(tmp_path / "m", layers=2, inner=600)
     run(model, tmp_path / "whole", data, **SHORT)
-    whole = ShardTask.run
-    monkeypatch.setattr(
-        ShardTask, "run", lambda self, context: [whole(half, context) for half in self.halves or [self]]
-    )
+    whole, handed_over = QuantizeTask.run, []
+
+    def in_halves(self, context):
+        if self.handover is None:
+            return whole(self, context)
+        handed_over.append(self.label)
+        return [half.run(context) for half in self.handover]
+
+    monkeypatch.setattr(QuantizeTask, "run", in_halves)
     run(model, out, data, **SHORT)
+    assert len(handed_over) == 3
     assert digests(out) == digests(tmp_path / "whole")
 
 

@@ -9,7 +9,7 @@ import pytest
 from pipeline import Job
 from pipeline.preview import preview
 from pipeline.storage.folders import LocalFolder
-from pipeline.storage.store import Arrays, WorkStore
+from pipeline.storage.store import Scratch, WorkStore
 from shards.errors import DamagedError
 from tests.support import graphs
 from tests.support.helpers import RTN, SHORT, digests, run, write_files, write_rows
@@ -64,11 +64,11 @@ def test_only_solved_shards_are_left_after_success(model, data, out, settings):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_any_damage_to_passing_arrays_is_noticed(tmp_path, seed):
-    random, arrays = np.random.default_rng(seed), Arrays(LocalFolder(tmp_path))
+    random, arrays = np.random.default_rng(seed), Scratch(LocalFolder(tmp_path))
     given = [random.normal(size=(3, 5)).astype(np.float32), np.zeros(0, np.uint8), np.arange(7)]
     arrays.put("key", given)
     assert all(map(np.array_equal, given, arrays.get("key"), strict=True))
-    (path,) = tmp_path.iterdir()
+    path = sorted(tmp_path.iterdir())[seed % 2]  # the index, or the arrays
     content, at = bytearray(path.read_bytes()), random.integers(path.stat().st_size)
     content[at] ^= 1 << random.integers(8)
     path.write_bytes(content if seed % 3 else content[:at])

@@ -10,17 +10,7 @@ from algorithms.solver.cholesky import factor_in_place
 from algorithms.statistics.hessian import Hessian
 from algorithms.statistics.outer_products import add_outer
 from shards.inference.sessions import byte_product
-
-FP32 = np.dtype(np.float32)
-
-
-def problem(seed, k, n, tokens=600):
-    random = np.random.default_rng(seed)
-    X = random.normal(size=(tokens, 12)) @ random.normal(size=(12, k)) + random.normal(size=(tokens, k))
-    X *= np.exp(random.normal(size=k))
-    hessian = Hessian(k)
-    hessian.add(X.astype(np.float32))
-    return X, hessian, random.normal(size=(k, n)).astype(np.float32)
+from tests.support.sites import FP32, problem
 
 
 def values(quantized, k):

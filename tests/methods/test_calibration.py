@@ -31,13 +31,13 @@ def test_an_fp16_model_is_calibrated(tmp_path, data):
 
 
 def test_each_row_passes_each_shard_once(model, data, out, monkeypatch):
-    passes, original = Counter(), Runner.run
+    passes, original = Counter(), Runner._run
 
-    def counted(self, ids, *more):
-        passes[self.inputs, ids.tobytes()] += 1
-        return original(self, ids, *more)
+    def counted(self, microbatch, *more):
+        passes[self.inputs, microbatch.samples.tobytes()] += 1
+        return original(self, microbatch, *more)
 
-    monkeypatch.setattr(Runner, "run", counted)
+    monkeypatch.setattr(Runner, "_run", counted)
     run(model, out, data, validate=False, **SHORT)
     assert list(passes.values()) == [1] * 3 * 5  # four rows run together, and the tuning row alone
 

@@ -11,8 +11,7 @@ from pipeline import InputError, Job
 from shards.packing import packer_for, unpacked
 from shards.runtime import Runner
 from shards.spec import Weight
-from shards.tensors import Stored
-from tests.maths.test_algorithms import FP32, problem
+from shards.tensors import TensorRef
 from tests.support import graphs
 from tests.support.helpers import (
     SHORT,
@@ -26,6 +25,7 @@ from tests.support.helpers import (
     run,
     write_rows,
 )
+from tests.support.sites import FP32, problem
 
 UNSEEN = graphs.token_rows(8, 128, seed=9)
 EXACT = {"head_bits": "float", "accuracy_level": 0, "validate": False}
@@ -84,7 +84,7 @@ def test_packing_can_be_undone(seed):
     random = np.random.default_rng(seed)
     k, n = map(int, random.integers(1, 90, 2))
     grid = Grid((2, 4, 8)[seed % 3], 16, bool(seed % 2), np.dtype(random.choice([np.float16, np.float32])))
-    weight = Weight(Stored("w", FP32, (k, n), 4 * k * n), False, grid, "qdq" if seed < 6 else "nbits")
+    weight = Weight(TensorRef("w", FP32, (k, n), 4 * k * n), False, grid, "qdq" if seed < 6 else "nbits")
     quantized, packer = rtn.quantize(random.normal(size=(k, n)), grid), packer_for(weight)
     packer.put(quantized)
     raw = {part: array.reshape(-1).view(np.uint8) for part, array in packer.parts().items()}
@@ -103,12 +103,12 @@ def test_a_hessian_matrix_gives_output_errors_and_weighs_first_tokens():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_awq_searches_no_more_for_more_tokens_or_another_type(tmp_path, monkeypatch, dtype):
-    work, search, forward = Counter(), fitting.Fitter.fit, Runner.run
+    work, search, forward = Counter(), fitting.Fitter.fit, Runner._run
     monkeypatch.setattr(
         fitting.Fitter, "fit", lambda self, W, *more: work.update(weights=W.size) or search(self, W, *more)
     )
     monkeypatch.setattr(
-        Runner, "run", lambda self, ids, *more: work.update(tokens=ids.size) or forward(self, ids, *more)
+        Runner, "_run", lambda self, fed, *more: work.update(tokens=fed.samples.size) or forward(self, fed, *more)
     )
     model, found = graphs.decoder(tmp_path / "m", layers=1, dtype=dtype), []
     for samples in (8, 128):

@@ -6,11 +6,10 @@ import pytest
 
 from algorithms.grids.grid import Grid
 from algorithms.methods import gptq
-from pipeline.schedules.step_tasks import FinishTask, SolveTask
-from tests.jobs.test_resume import Killed
-from tests.maths.test_algorithms import FP32, problem
+from pipeline.schedules.step_tasks import FinishTask, SolveTilesTask
 from tests.support import graphs
-from tests.support.helpers import SHORT, SHORT_FLAGS, cli, digests, mean_kl, nodes, run
+from tests.support.helpers import SHORT, SHORT_FLAGS, Killed, cli, digests, mean_kl, nodes, run
+from tests.support.sites import FP32, problem
 
 SEQUENTIAL = {"schedule": "sequential", **SHORT}
 UNSEEN = graphs.token_rows(8, 128, seed=9)
@@ -45,8 +44,10 @@ def test_it_writes_the_graph_that_the_parallel_schedule_writes(model, data, clea
 
 
 def test_workers_share_rows_and_columns_and_give_the_same_bytes(tmp_path, data, monkeypatch):
-    model, shares, original = graphs.decoder(tmp_path / "m", layers=1, inner=1100), set(), SolveTask.run
-    monkeypatch.setattr(SolveTask, "run", lambda self, context: shares.add(len(self.tiles)) or original(self, context))
+    model, shares, original = graphs.decoder(tmp_path / "m", layers=1, inner=1100), set(), SolveTilesTask.run
+    monkeypatch.setattr(
+        SolveTilesTask, "run", lambda self, context: shares.add(len(self.tiles)) or original(self, context)
+    )
     run(model, tmp_path / "one", data, workers=1, validate=False, **SEQUENTIAL)
     assert shares == {1, 4}
     report = run(model, tmp_path / "two", data, workers=2, validate=False, **SEQUENTIAL)
@@ -57,7 +58,7 @@ def test_workers_share_rows_and_columns_and_give_the_same_bytes(tmp_path, data, 
 
 @pytest.mark.parametrize("keeps_activations", [True, False])
 def test_it_resumes_at_the_unfinished_shard(model, data, out, clean, monkeypatch, keeps_activations):
-    calls, labels, finish, solve = itertools.count(1), set(), FinishTask.run, SolveTask.run
+    calls, labels, finish, solve = itertools.count(1), set(), FinishTask.run, SolveTilesTask.run
 
     def killed(self, context):
         if next(calls) == 3:
@@ -69,7 +70,7 @@ def test_it_resumes_at_the_unfinished_shard(model, data, out, clean, monkeypatch
         run(model, out, data, **SEQUENTIAL)
     if not keeps_activations:
         shutil.rmtree(next(out.with_name("out.work").glob("*/activations")))
-    monkeypatch.setattr(SolveTask, "run", lambda self, context: labels.add(self.label) or solve(self, context))
+    monkeypatch.setattr(SolveTilesTask, "run", lambda self, context: labels.add(self.label) or solve(self, context))
     assert [shard.resumed for shard in run(model, out, data, **SEQUENTIAL).shards] == [True, True, False, False]
     assert min(labels) == ("shard 3" if keeps_activations else "shard 1")
     assert digests(out) == digests(clean)

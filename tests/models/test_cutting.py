@@ -5,27 +5,30 @@ from algorithms.compute.device import CPU
 from pipeline import Job
 from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
+from pipeline.planning.analysis import analyse
 from pipeline.planning.costs import Workload
-from pipeline.planning.plan import Planner
-from shards.inputs.token_feeds import Decoder
+from pipeline.planning.plan import make_plan
+from shards.inputs.feeder import Microbatch
 from shards.runtime import Runner
 from shards.tensors import Reader
 from tests.support import graphs
 from tests.support.helpers import SHORT, logits, mean_kl, run, session
 
 AMPLE, NONE = 2**50, 0
+LOAD = Workload(512, 512, 64)
 
 
-def planned(folder, memory, **settings):
+def planned(folder, memory, load=LOAD, **settings):
     source = open_source(*find_model(str(folder))[:2])
-    return source, Planner(Job(folder, "unused", **settings), source).plan(Workload(512, 512, 64), memory)
+    return source, make_plan(analyse(Job(folder, "unused", **settings), source), load, memory)
 
 
 def run_in_turn(source, plan, ids, values):
+    microbatch = Microbatch(values, ids)
     for part in plan.parts:
-        decoder = plan.decoder or Decoder((), "", None, None)
-        values = Runner(part.shard.program, decoder, Reader(source.folder), CPU).run(ids, values, part.shard.gives)[0]
-    (output,) = values.values()
+        runner = Runner(part.shard.program, plan.feeder, Reader(source.folder), CPU)
+        microbatch = runner.run(microbatch, part.shard.gives)
+    (output,) = microbatch.values.values()
     return output
 
 
@@ -65,9 +68,7 @@ def test_shards_of_a_model_over_2_gib_hold_references_only(tmp_path):
 def test_layers_cut_to_fit_memory_give_the_same_quality(tmp_path, data):
     model = graphs.decoder(tmp_path / "m", layers=2, inner=1024)
     whole = run(model, tmp_path / "whole", data, **SHORT)
-    limit = Planner(Job(model, "unused"), open_source(*find_model(str(model))[:2])).plan(
-        Workload(1024, 4096, 128), AMPLE
-    )
+    _, limit = planned(model, AMPLE, Workload(1024, 4096, 128))
     cut = run(model, tmp_path / "cut", data, worker_memory=limit.worker_bytes - 1, **SHORT)
     assert len(cut.shards) > len(whole.shards)
     rows = graphs.token_rows(8, 128, seed=5)

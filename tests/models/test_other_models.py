@@ -16,7 +16,7 @@ from pipeline.data.samples import choose_samples
 from pipeline.display import summary_lines
 from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
-from pipeline.planning.plan import Planner
+from pipeline.planning.analysis import analyse
 from tests.support.helpers import digests, run, session, write_rows
 from tests.support.other_graphs import WORDS, drawn, picture_classifier, pictures, save, text_classifier, write_pictures
 
@@ -156,11 +156,11 @@ def test_samples_are_not_held_in_memory(tmp_path):
     model = save(tmp_path / "model", nodes, [("x", 1, ["batch", 1024, 64])], {"y": None}, drawn(w=(64, 64)))
     feeds = ({"x": np.full((1024, 64), number, np.float32)} for number in range(256))
     job, source = Job(model, "out", feeds, samples=256, validate=False), open_source(*find_model(str(model))[:2])
-    decoder = Planner(job, source).decoder
+    decoder = analyse(job, source).feeder
     tracemalloc.start()
     try:
         rows = choose_samples(job, source, decoder, None, True).calibration
-        assert sum(len(run_[next(iter(run_))]) for batch in in_batches(rows, True) for run_ in batch) == 256
+        assert sum(len(microbatch.samples) for batch in in_batches(rows, True) for microbatch in batch) == 256
         assert tracemalloc.get_traced_memory()[1] < 256 * 2**18 / 4
     finally:
         tracemalloc.stop()

@@ -17,7 +17,7 @@ from pipeline import Job, quantize
 from pipeline.data.samples import choose_samples
 from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
-from pipeline.planning.plan import Planner
+from pipeline.planning.analysis import analyse
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "pipeline"]
@@ -33,8 +33,8 @@ def run(model, output, calibration=None, **settings):
 def chosen(model, data, **settings):
     job = Job(model, "unused", data, **{"validate": False} | settings)
     source = open_source(*find_model(job.model)[:2])
-    planner = Planner(job, source)
-    samples = choose_samples(job, source, planner.decoder, planner.vocabulary, True)
+    analysis = analyse(job, source)
+    samples = choose_samples(job, source, analysis.feeder, analysis.inventory.vocabulary, True)
     own_gate = samples.gate_sets[0].rows if samples.gate_sets else []
     return [row.tolist() for row in samples.calibration], [row.tolist() for row in own_gate]
 
@@ -162,3 +162,7 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+class Killed(BaseException):
+    """Stands for the end of the process: no handler of the product catches it."""

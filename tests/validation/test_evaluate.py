@@ -18,9 +18,9 @@ from pipeline.evaluation.exam import set_exam
 from pipeline.evaluation.isolation import isolated
 from pipeline.evaluation.questions import read_questions
 from pipeline.evaluation.ranking import table_lines
+from pipeline.models.feeders import token_feeder_of
 from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
-from pipeline.planning.plan import decoder_of
 from shards.inference.multiple_choice import Prompt, log_likelihoods
 from shards.inference.whole_model import WholeModel
 from tests.support import graphs
@@ -63,7 +63,7 @@ def theirs(original, tmp_path_factory):
 
 def opened(folder):
     source = open_source(*find_model(str(folder))[:2])
-    decoder = decoder_of(source.load()[0], source)
+    decoder = token_feeder_of(source.load()[0], source)
     return WholeModel.load([folder / "model.onnx"], decoder, CPU, 1), Tokenization(source, decoder, None, None)
 
 
@@ -112,7 +112,7 @@ def test_a_model_that_gives_nan_ranks_last_and_gets_no_marks(original, theirs, d
     assert "not finite" in list(table_lines(result))[3]
 
     model, tokenization = opened(original)
-    prompts = set_exam(str(QUESTIONS), None, None, tokenization, model.decoder).prompts[-1]
+    prompts = set_exam(str(QUESTIONS), None, None, tokenization, model.feeder).prompts[-1]
     letters = [tokenization.tokenizer.token_to_id(letter) for letter in "ABCD"]
     before, after = (
         np.array([logits(path, prompt.context)[-1, letters].argmax() for prompt in prompts])
@@ -128,7 +128,7 @@ def test_a_model_that_gives_nan_ranks_last_and_gets_no_marks(original, theirs, d
 def test_a_lone_file_lends_its_first_questions_as_examples(original, tmp_path):
     (tmp_path / "world_history.csv").write_text("Earth,Mars,Sun,Moon,Venus,B\nSun,Moon,Mars,Earth,Venus,D\n")
     model, tokenization = opened(original)
-    exam = set_exam(str(tmp_path / "world_history.csv"), 1, None, tokenization, model.decoder)
+    exam = set_exam(str(tmp_path / "world_history.csv"), 1, None, tokenization, model.feeder)
     ((prompt,),) = exam.prompts
     text = (
         "The following are multiple choice questions (with answers) about world history.\n\n"

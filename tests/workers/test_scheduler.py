@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.planning.simulation import SimulatedPool, SimulatedTask, simulate
+from pipeline.planning.simulation import SimulatedPool, SimulatedTask, SimulatedWaveTask, simulate
 from pipeline.workers.resources import Cost, Node, Worker, WorkerPolicy
 from pipeline.workers.scheduler import CancelledError, CrashedError, LostError, OutOfMemoryError, Scheduler
 
 GIB = 2**30
-LAYER = SimulatedTask(Cost(GIB, flops=1e13, suits_gpu=True), batches=128, wave_share=0.9)
+LAYER = SimulatedWaveTask(Cost(GIB, flops=1e13, suits_gpu=True), batches=128, wave_share=0.9)
 
 
 def workers(count, gflops=100, memory=8 * GIB, **more):
@@ -34,20 +34,20 @@ def test_more_workers_shorten_the_wave(count, efficiency):
 def test_a_much_slower_worker_never_lengthens_the_job(seed):
     draw = random.Random(seed)
     solve = SimulatedTask(Cost(GIB, flops=1e12))
-    halved = replace(LAYER, halves=(SimulatedTask(Cost(GIB, flops=9.2e12), 128, 9 / 9.2), solve))
+    halved = replace(LAYER, handover=(SimulatedWaveTask(Cost(GIB, flops=9.2e12), 128, 9 / 9.2), solve))
     tasks = [draw.choice([LAYER, halved, solve])] * draw.randint(1, 80) + [solve] * draw.randint(0, 5)
     fast = workers(draw.randint(1, 32))
     assert simulate(tasks, [*workers(1, gflops=5), *fast]) <= simulate(tasks, fast) * (1 + 1e-9)
 
 
 def test_gpus_calibrate_and_xeons_take_what_they_can_finish_in_time():
-    halves = SimulatedTask(Cost(GIB, 9e12, seconds=0.01, suits_gpu=True), 128), SimulatedTask(Cost(GIB, 1e12))
+    handover = SimulatedWaveTask(Cost(GIB, 9e12, seconds=0.01, suits_gpu=True), 128), SimulatedTask(Cost(GIB, 1e12))
     data_free = SimulatedTask(Cost(GIB, core_seconds=1))
-    tasks = [*[replace(LAYER, halves=halves)] * 80, data_free]
+    tasks = [*[replace(LAYER, handover=handover)] * 80, data_free]
     gpus, xeons = workers(2, gpu_gflops=20_000), workers(4, gflops=500)
     placed = placements(tasks, xeons + gpus)
     assert {worker for worker, task in placed if task.in_wave} == set(gpus)
-    assert {task for worker, task in placed if worker in xeons} == {halves[1], data_free}
+    assert {task for worker, task in placed if worker in xeons} == {handover[1], data_free}
     assert simulate(tasks, xeons + gpus) < simulate(tasks, gpus)
 
 

@@ -14,8 +14,8 @@ from pipeline.data.tokens import PIECE_CHARACTERS, Tokenization
 from pipeline.job import DEFAULT_SEQ_LEN, Data, Job
 from pipeline.models.source import Source
 from shards.errors import InputError
-from shards.inputs.tensor_feeds import LABEL, Signature, shown
-from shards.inputs.token_feeds import Input
+from shards.inputs.feeder import Input
+from shards.inputs.tensor_feeder import LABEL, TensorFeeder, shown
 from shards.views import ENCODER
 
 Feed = dict[str, np.ndarray]
@@ -57,11 +57,11 @@ class InputColumns(Columns):
         return chosen
 
 
-class Feeding:
-    def __init__(self, job: Job, source: Source, signature: Signature, vocabulary: int | None) -> None:
-        self._signature, self._vocabulary = signature, vocabulary
+class SampleReader:
+    def __init__(self, job: Job, source: Source, feeder: TensorFeeder, vocabulary: int | None) -> None:
+        self._feeder, self._vocabulary = feeder, vocabulary
         self._inputs = sorted(
-            signature.fed, key=lambda spec: (spec.role not in ("tokens", "embeddings"), spec.role in DERIVED)
+            feeder.fed, key=lambda spec: (spec.role not in ("tokens", "embeddings"), spec.role in DERIVED)
         )
         if not self._inputs:
             raise InputError("The model has no inputs to feed. Use --method rtn --no-validate.")
@@ -74,15 +74,15 @@ class Feeding:
             inputs=tuple(self._inputs),
             labels=job.labels,
         )
-        self._text = Tokenization(source, signature, vocabulary, None) if self._first.role == "tokens" else None
-        self._longest = min(job.seq_len or DEFAULT_SEQ_LEN, signature.context_length or 2**31)
+        self._text = Tokenization(source, feeder, vocabulary, None) if self._first.role == "tokens" else None
+        self._longest = min(job.seq_len or DEFAULT_SEQ_LEN, feeder.context_length or 2**31)
 
     def samples(self, data: Data) -> Iterator[Feed]:
         """One row each or, where the graph's batch is fixed or is not named as one, one run's worth."""
         feeds = (feed for where, record in read_records(data, self._columns) if (feed := self._feed(record, where)))
         batch = (self._first.shape or (1,))[0]
         for feed in feeds:
-            if self._signature.takes_batches:
+            if self._feeder.takes_batches:
                 for row in range(len(feed[self._first.name])):
                     yield self._unpadded({name: values[row : row + 1] for name, values in feed.items()})
             elif isinstance(batch, int) and batch > 1 and len(feed[self._first.name]) == 1:
@@ -127,7 +127,7 @@ class Feeding:
             if spec.role in DERIVED and is_own and spec.shape == self._first.shape:
                 expected = first.shape
             else:
-                expected = first.shape[:1] + shape[1:] if self._signature.takes_batches else shape
+                expected = first.shape[:1] + shape[1:] if self._feeder.takes_batches else shape
             if shape != expected:
                 raise InputError(
                     f"{where} has {spec.name!r} of shape {list(shape)}, and its {self._first.name!r} calls for "

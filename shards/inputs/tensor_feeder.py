@@ -1,6 +1,5 @@
 """How to feed a model whose samples are tensors, not rows of tokens to predict from."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,49 +8,35 @@ import onnx_ir as ir
 from shards.graph.onnx_graph import is_standard, name_of, stored
 from shards.inputs import detect
 from shards.inputs.caches import Heads, cannot_feed
-from shards.inputs.token_feeds import Decoder, Input
+from shards.inputs.feeder import Feeder, Input
 from shards.views import ENCODER, ENCODER_STATES
 
 LABEL = "true label"  # the field of a sample that holds it
 
 
 @dataclass(frozen=True)
-class Signature(Decoder):
-    """A sample is one record, with a field for each input as the graph takes it. `ids` are arrays of such records."""
+class TensorFeeder(Feeder):
+    """A sample is one record, with a field for each input as the graph takes it."""
 
     @property
     def fed(self) -> list[Input]:
         """The inputs that a sample holds."""
         return [spec for spec in self.inputs if spec.role not in ("cache", "cached", "kept")]
 
-    def remedy(self, ids: np.ndarray) -> str:
+    def remedy(self, samples: np.ndarray) -> str:
         shapes = (
-            f"{spec.name.removeprefix(ENCODER)!r} has shape {list(ids.dtype[spec.name].shape)}, for {shown(spec)}"
+            f"{spec.name.removeprefix(ENCODER)!r} has shape {list(samples.dtype[spec.name].shape)}, for {shown(spec)}"
             for spec in self.fed
         )
         return f"Check the data's open dimensions against what the model was trained on: {'; '.join(shapes)}."
 
-    def feeds(
-        self,
-        ids: np.ndarray,
-        wanted: Collection[str] | None = None,
-        past: Mapping[str, np.ndarray] | None = None,
-        past_length: int = 0,
-    ) -> dict[str, np.ndarray]:
-        feeds = {}
-        for spec in self.inputs:
-            if wanted is not None and spec.name not in wanted:
-                continue
-            if spec.role == "cached":
-                feeds[spec.name] = np.array([past_length > 0], spec.dtype)
-            elif spec.role == "cache":
-                feeds[spec.name] = past[spec.name] if past else spec.empty(len(ids))
-            elif spec.role == "kept":
-                feeds[spec.name] = spec.arranged(ids[self.named("tokens", "embeddings")[0]][0])
-            else:
-                values = ids[spec.name]
-                feeds[spec.name] = np.array(np.concatenate(values) if len(ids) > 1 else values[0], spec.dtype)
-        return feeds
+    def _feed(self, spec: Input, samples: np.ndarray, past_length: int) -> np.ndarray:
+        if spec.role == "cache":
+            return spec.empty(len(samples))
+        if spec.role == "kept":
+            return spec.arranged(samples[self.named("tokens", "embeddings")[0]][0])
+        values = samples[spec.name]
+        return np.array(np.concatenate(values) if len(samples) > 1 else values[0], spec.dtype)
 
 
 def is_language_model(graph: ir.Graph, has_head: bool, can_embed: bool) -> bool:
@@ -61,7 +46,7 @@ def is_language_model(graph: ir.Graph, has_head: bool, can_embed: bool) -> bool:
     return has_head and not perceives and (can_embed or bool(detect.token_inputs(graph)))
 
 
-def read_signature(graph: ir.Graph, heads: Heads, context_length: int | None) -> Signature:
+def read_tensor_feeder(graph: ir.Graph, heads: Heads, context_length: int | None) -> TensorFeeder:
     values, tokens = detect.free_inputs(graph), detect.token_inputs(graph)
     # Another kind of model, such as a streaming one, takes its states from the data.
     carried = [value for value in values if (detect.rank(value) or 0) >= 4 and name_of(value).startswith("past")]
@@ -82,9 +67,7 @@ def read_signature(graph: ir.Graph, heads: Heads, context_length: int | None) ->
         inputs.append(Input(name, role, dtype, shape=_shape_of(value), axes=detect.axes_of(value, role)))
     # Only its name tells a batch from an axis of time or of nodes, along which samples must not be joined or split.
     batched = all(spec.shape and "batch" in str(spec.shape[0]).lower() for spec in inputs if "cache" not in spec.role)
-    return Signature(
-        tuple(inputs), name_of(detect.main_output(graph)), context_length, fixed_length=None, takes_batches=batched
-    )
+    return TensorFeeder(tuple(inputs), name_of(detect.main_output(graph)), context_length, takes_batches=batched)
 
 
 def _shape_of(value: ir.Value) -> tuple[int | str, ...] | None:

@@ -1,0 +1,101 @@
+"""The kind of method that quantizes activations too. Weights that meet none are left to the blocks of its base."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from algorithms.compute.device import Device
+from algorithms.grids.balancing import Moments
+from algorithms.methods.smoothquant import Channels
+from algorithms.statistics.histogram import Histogram
+from shards.activations.calibrated import Calibrated, RangeLookup
+from shards.activations.config import ActivationConfig
+from shards.activations.node_selection import Selection
+from shards.activations.operator_table import fits_qattention, has_role, names_of
+from shards.activations.rewrite import ActivationOutcome, linear_weights_of, rewrite_activations
+from shards.graph.editor import CONTRIB
+from shards.graph.onnx_graph import constant_behind, name_of
+from shards.graph.weight_uses import OtherProducts, Use, has_one_activation
+from shards.inventory import Inventory
+from shards.observers import Observers
+from shards.passes import opsets
+from shards.rewriting import Draft
+from shards.spec import Shard, SolveLog, Weight
+from shards.tensors import Reader
+from shards.weights.quantizer import Quantizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActivationQuantizer(Quantizer):
+    tracks_peaks = False
+
+    config: ActivationConfig
+
+    def at_opset(self, model: ir.Model) -> ir.Model:
+        model = opsets.at_least(model, self.config.opset)
+        has_blocks = self.config.smooths or self.narrowest < 8 or self.head_bits == 4
+        return super().at_opset(model) if has_blocks else model
+
+    @property
+    def other_products(self) -> OtherProducts:
+        return dict.fromkeys([("", "Conv"), (CONTRIB, "Attention")], self._obstacle)
+
+    def _obstacle(self, node: ir.Node, tensor: ir.TensorProtocol, flipped: bool) -> str | None:
+        if self.config.smooths:
+            return f"--method smoothquant is for MatMul and Gemm; static quantizes {node.op_type} too"
+        if constant_behind(node.inputs[0]) is not None:
+            return "it multiplies a constant"
+        is_plain = not flipped and tensor.dtype == ir.DataType.FLOAT and self.config.is_bytes
+        if node.op_type == "Attention" and not (is_plain and fits_qattention(node)):
+            return "QAttention cannot express this Attention or its types"
+        return None
+
+    def operator_names(self, node: ir.Node) -> list[str]:
+        return names_of(node)
+
+    def fitted(self, weight: Weight, uses: list[Use]) -> Weight | str:
+        # Smoothing needs a site, and leaves the head and the token table, which have no group, to blocks.
+        cannot_smooth = self.config.smooths and not (weight.group and has_one_activation(uses))
+        if weight.grid.bits != 8 or uses[0].node.op_type == "MoE" or cannot_smooth:
+            if any(use.node.op_type in ("Conv", "Attention") for use in uses):
+                return "the quantized Conv and Attention take only 8 bits"
+            return super().fitted(weight, uses)
+        if self.config.is_fp8 and any(use.activation is None for use in uses):
+            return "Gather takes no FP8 table"
+        if len(kernel := weight.tensor.shape) > 2:
+            weight = replace(weight, kernel=kernel, tensor=replace(weight.tensor, shape=uses[0].shape[::-1]))
+        return replace(weight, linear=self.config.weight_grid(weight.kernel[2:]))
+
+    def has_site(self, weight: Weight, uses: list[Use]) -> bool:
+        return self.config.smooths and weight.linear is not None
+
+    def can_cut_at(self, value: ir.Value) -> bool:
+        """The input of a Relu that is folded into a range is not in the quantized graph."""
+        return not any(has_role(node, "bounds") for node in value.consumers())
+
+    def ranged(self, view: ir.Graph, inventory: Inventory) -> dict[str, ir.Node]:
+        if not self.config.is_static:
+            return {}
+        weights = linear_weights_of((use for use in inventory.uses if use.activation is not None), inventory)
+        selection = Selection(view, self.config, weights, RangeLookup(self.config, self.overrides, weights).obstacle)
+        return {name_of(value): node for node, value in reversed(list(selection.ranged()))}
+
+    def observers(self, shard: Shard, tokens: int, device: Device) -> Observers:
+        sites = {site.activation: Channels(site.k, device) for site in shard.sites}
+        histograms = {name: Histogram() for name in shard.ranged}
+        return Observers(tokens, sites, histograms, {weight.ends[0]: Moments() for weight in shard.averaged})
+
+    def solve(
+        self, shard: Shard, observers: Observers, reader: Reader, device: Device, solve_log: SolveLog
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        from shards.activations import linear_weights  # Numba is slow to import
+
+        return linear_weights.solve(shard, self.config, observers, reader, device.threads, solve_log)
+
+    def rewrite(
+        self, drafts: Sequence[Draft], inventory: Inventory, shards: Sequence[Shard], calibrated: Calibrated | None
+    ) -> ActivationOutcome:
+        super().rewrite(drafts, inventory, shards, calibrated)
+        return rewrite_activations(drafts, inventory, self.config, self.overrides, calibrated)
