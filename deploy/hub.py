@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
+import tenacity
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard, get_token, logging
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.hf_api import ModelInfo, RepoSibling
@@ -21,6 +22,7 @@ from deploy.card import CARD_FILE
 
 ATTEMPTS = 5
 FIRST_PAUSE = 1.0
+CLIENT_ERRORS = (httpx2.HTTPError, OSError, RuntimeError, ValueError)
 RATE_WINDOW = 300  # seconds over which the Hub counts requests
 # 409 and 412 mean that another commit came first.
 PASSING_STATUSES = (408, 409, 412, 429)
@@ -166,22 +168,31 @@ class Repository:
         self._api.preupload_lfs_files(self._id, additions, revision=self._revision, gitignore_content=IGNORE_NOTHING)
 
     def _persist[Result](self, request: Callable[[], Result]) -> Result:
-        for attempt in range(ATTEMPTS):
-            try:
-                with _quiet_client():
-                    return request()
-            except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
-                status, pause = _status(error), max(FIRST_PAUSE * 2**attempt, _pause_asked(error))
-                cause = " ".join(str(error.__cause__ if type(error) is RuntimeError and status else error).split())
-                cause = cause.replace(self._token, "***").rstrip(".")
-                if status in (401, 403):
-                    remedy = "Check the token's rights, and that the account has storage left."  # also a 403
-                    raise HubRefusal(f"The token may not write to {self._id} ({cause}). {remedy}") from None
-                if type(error) is ValueError or (400 <= status < 500 and status not in PASSING_STATUSES):
-                    raise HubRefusal(f"The Hub refused to update {self._id} ({cause}).") from None
-            if attempt + 1 < ATTEMPTS:
-                time.sleep(pause)
+        stop, retry = tenacity.stop_after_attempt(ATTEMPTS), tenacity.retry_if_exception(_may_pass)
+        try:
+            with _quiet_client():
+                return tenacity.Retrying(time.sleep, stop, _pause, retry, reraise=True)(request)
+        except CLIENT_ERRORS as error:
+            status = _status(error)
+            cause = " ".join(str(error.__cause__ if type(error) is RuntimeError and status else error).split())
+            cause = cause.replace(self._token, "***").rstrip(".")
+            if status in (401, 403):
+                remedy = "Check the token's rights, and that the account has storage left."  # also a 403
+                raise HubRefusal(f"The token may not write to {self._id} ({cause}). {remedy}") from None
+            if not _may_pass(error):
+                raise HubRefusal(f"The Hub refused to update {self._id} ({cause}).") from None
         raise HubFailure(f"Publishing to {self._id} failed {ATTEMPTS} times ({cause}). Run the same command again.")
+
+
+def _may_pass(error: BaseException) -> bool:
+    status = _status(error)
+    is_refusal = type(error) is ValueError or (400 <= status < 500 and status not in PASSING_STATUSES)
+    return isinstance(error, CLIENT_ERRORS) and not is_refusal
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    return max(FIRST_PAUSE * 2.0 ** (state.attempt_number - 1), _pause_asked(error))
 
 
 def _response(error: BaseException | None) -> httpx2.Response | None:
@@ -195,7 +206,7 @@ def _status(error: BaseException) -> int:
     return getattr(_response(error), "status_code", 0)
 
 
-def _pause_asked(error: BaseException) -> int:
+def _pause_asked(error: BaseException | None) -> int:
     """Seconds until a rate limit ends. The client waits for that in uploads, but not in commits or other calls."""
     if (response := _response(error)) is None:
         return 0

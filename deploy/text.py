@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
@@ -30,6 +31,11 @@ def calibration_summary(used: Mapping[str, Any]) -> str:
 
 
 def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("deploy"),
         autoescape=select_autoescape(),
@@ -40,4 +46,4 @@ def render(template: str, **values: Any) -> str:
     )
     environment.filters |= {"text": markdown_text, "literal": ascii, "figure": figure}
     environment.globals["calibration_summary"] = calibration_summary
-    return environment.get_template(template).render(values)
+    return environment

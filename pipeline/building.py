@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 from algorithms.metrics.divergence import Divergence
@@ -11,20 +10,17 @@ from pipeline.choices import accuracy_tuning
 from pipeline.choices.operator_sensitivity import operators_by_harm
 from pipeline.choices.sensitivity_wave import SensitivityWave
 from pipeline.choices.weight_sensitivity import losses_of
-from pipeline.data.samples import Samples
-from pipeline.job import Job
-from pipeline.models.source import Source
+from pipeline.models.source import ModelFiles
 from pipeline.output import reporting
-from pipeline.output.stitch import stitch
-from pipeline.output.stitched import Stitched
+from pipeline.output.stitch import Stitched, stitch
 from pipeline.planning.mixed_precision import Mixer, Widths
-from pipeline.planning.naming import Naming
 from pipeline.planning.plan import Plan, cut, rewrite
+from pipeline.preflight import Inputs
 from pipeline.report import AccuracyTuning, FloatWeight, Mix, Report, Validation, finite
-from pipeline.schedules.checkpoints import Checkpoints
+from pipeline.schedules.job_store import JobStore
 from pipeline.schedules.sequential import SequentialSchedule
 from pipeline.schedules.wave import solve_shards
-from pipeline.storage.store import Solution, Solutions, key_of
+from pipeline.storage.store import Solutions, SolvedModel, key_of
 from pipeline.validation import gate
 from pipeline.validation.comparison import compare_with
 from pipeline.validation.shard_checks import check_shards
@@ -32,26 +28,10 @@ from pipeline.version import __version__
 from pipeline.workers.executor import Executor
 from shards.activations.calibrated import Calibrated
 from shards.passes import to_fp16
-from shards.spec import SolveLog
 from shards.stitching import Origins
 from shards.tensors import Reader
 
 OVERFLOW = 1.01 * to_fp16.FP16_MAX  # a masked score is the lowest fp16 value, give or take
-
-
-@dataclass(frozen=True)
-class SolvedModel:
-    """A model's solved shards, and where they are stored."""
-
-    solutions: Solutions
-    shards: dict[range, Solution]
-
-    @cached_property
-    def log(self) -> SolveLog:
-        log = SolveLog()
-        for solution in self.shards.values():
-            log.update(solution.solve_log)
-        return log
 
 
 @dataclass(frozen=True)
@@ -65,19 +45,18 @@ class Choice:
     missed: Validation | None = None  # in place of the gate's, if no trial met the job's target
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Builder:
-    job: Job
-    source: Source
+    inputs: Inputs
     plan: Plan
-    samples: Samples
-    naming: Naming
-    checkpoints: Checkpoints
+    job_store: JobStore
     tuner: accuracy_tuning.Tuner
-    shard_memory: int  # what shards are cut to fit
-    stacked: bool  # whether calibration rows of one length run together
     executor: Executor
-    _staged: Stitched | None = field(init=False, default=None)  # the one model that the staging folder holds
+    stacked: bool  # whether calibration rows of one length run together
+
+    def __post_init__(self) -> None:
+        self.job, self.source, self.samples = self.plan.analysis.job, self.inputs.source, self.inputs.samples
+        self._staged: Stitched | None = None  # the one model that the staging folder holds
 
     def build(self, resumed: Collection[range], started: float) -> Report:
         """Leaves the model in the staging folder. The report lists its files, but not yet their companions."""
@@ -85,13 +64,13 @@ class Builder:
         job, stitched, solved = self.job, choice.stitched, choice.solved
         validation = choice.missed
         if job.validate and validation is None:
-            checks = check_shards(stitched, solved.solutions, solved.shards, self.executor)
-            validation = gate.validate(job, self.samples, stitched, checks, self.checkpoints.reference, self.executor)
+            checks = check_shards(stitched, solved, self.executor)
+            validation = gate.validate(job, self.samples, stitched, checks, self.job_store.reference, self.executor)
         status = reporting.status_of(validation)
         peaks = {} if self.plan.analysis.makes_fp16 else solved.log.peaks
         return Report(
             shardquant=__version__,
-            job_key=self.checkpoints.job_key,
+            job_key=self.job_store.job_key,
             status=status,
             settings=reporting.settings_of(job),
             source_bytes=self.source.size,
@@ -138,9 +117,7 @@ class Builder:
         rows = self.samples.tuning or self.samples.calibration
         widths = mixer.choose(losses_of(self._sensitivity_wave(candidates), rows), trial)
         if self.job.schedule == "sequential":
-            sequential = self._at(
-                widths, self.checkpoints.for_solve(widths, self.stacked).solutions, is_sequential=True
-            )
+            sequential = self._at(widths, self.job_store.for_solve(widths, self.stacked).solutions, is_sequential=True)
             solved = self._solve(sequential, widths)
             stitched = self._stitch(sequential, solved)
             total = self._try_out(stitched) if self.job.target_kl else Divergence()
@@ -164,7 +141,7 @@ class Builder:
         def build(floats: Collection[str]) -> Stitched:
             return self._stitch(self.plan, solved, floats)
 
-        tuning = self.tuner.tune(build, harms, self.checkpoints.trial_reference, self.executor)
+        tuning = self.tuner.tune(build, harms, self.job_store.trial_reference, self.executor)
         choice = Choice(solved, build(tuning.returned), tuning=tuning)
         if failure := accuracy_tuning.failure_of(tuning):
             total = self._try_out(choice.stitched)
@@ -172,10 +149,12 @@ class Builder:
         return choice
 
     def _try_out(self, stitched: Stitched) -> Any:
-        return compare_with(self.checkpoints.trial_reference, stitched, self.executor, "Tuning")
+        return compare_with(self.job_store.trial_reference, stitched, self.executor, "Tuning")
 
     def _at(self, widths: Widths, solutions: Solutions, is_sequential: bool = False) -> Plan:
-        parts = cut(self.plan.analysis, self.plan.load, self.shard_memory, solutions.spans(), widths, is_sequential)
+        parts = cut(
+            self.plan.analysis, self.plan.load, self.plan.shard_memory, solutions.spans(), widths, is_sequential
+        )
         return replace(self.plan, parts=parts)
 
     def _calibrated(self, solved: SolvedModel, floats: Collection[str]) -> Calibrated:
@@ -183,30 +162,24 @@ class Builder:
         return Calibrated(solved.log, tensors, Origins(Reader(self.source.folder), Reader(solved.solutions)), floats)
 
     def _solve(self, plan: Plan, widths: Widths | None = None) -> SolvedModel:
-        store = self.checkpoints.for_solve(widths, self.stacked)
+        store = self.job_store.for_solve(widths, self.stacked)
         solutions, calibration = store.solutions, store.calibration
         if plan.parts[0].steps:
-            scratch = self.checkpoints.staging / "steps"
+            scratch = self.job_store.staging / "steps"
             SequentialSchedule(plan, self.source, solutions, calibration, scratch, self.executor).solve()
-        references = [self.checkpoints.reference, self.checkpoints.trial_reference]
+        references = [self.job_store.reference, self.job_store.trial_reference]
         solve_shards(plan, self.source, solutions, calibration, references, self.executor)
         calibration.lane.folder.remove_all()
         spans = (part.span for part in plan.parts if part.shard.has_results)
         return SolvedModel(solutions, {span: solutions.get(span) for span in spans})
 
     def _sensitivity_wave(self, solved: SolvedModel) -> SensitivityWave:
-        return SensitivityWave(
-            plan=self.plan,
-            weights=self.source.folder,
-            solutions=solved.solutions,
-            solved=solved.shards,
-            scratch=self.checkpoints.staging / "weighing",
-            executor=self.executor,
-        )
+        scratch = self.job_store.staging / "weighing"
+        return SensitivityWave(self.plan, self.source.weights, solved, scratch, self.executor)
 
     def _stitch(self, plan: Plan, solved: SolvedModel, floats: Collection[str] = ()) -> Stitched:
         """In place of any model before it, since the work store is sized for one. `floats` are to stay float."""
-        folder, calibrated = self.checkpoints.staging, self._calibrated(solved, floats)
+        folder, calibrated = self.job_store.staging, self._calibrated(solved, floats)
         if self._staged:
             folder.remove(self._staged.files)
         rewritten = rewrite(plan.analysis, plan.parts, calibrated)
@@ -214,6 +187,7 @@ class Builder:
         kept_in_fp32: list[str] = []
         if plan.analysis.makes_fp16:
             narrowed, kept_in_fp32 = to_fp16.convert_to_fp16(rewritten.models[0], solved.log.peaks)
-        files = stitch(rewritten, calibrated, narrowed, self.naming, folder, self.executor)
-        self._staged = Stitched(plan, rewritten, self.source, folder, files, self.naming.graphs, kept_in_fp32)
+        files = stitch(rewritten, calibrated, narrowed, self.inputs.naming, folder, self.executor)
+        saved = ModelFiles(folder, list(files), self.inputs.naming.graphs)
+        self._staged = Stitched(plan, rewritten, self.source, saved, files, kept_in_fp32)
         return self._staged

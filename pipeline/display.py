@@ -13,17 +13,19 @@ MUCH_IN_FLOAT = 0.1  # of the source's size
 
 
 def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
-    yield f"{'shard':>5}  {'weights':>10}  {'memory':>10}  first weight"
+    rows = [["first weight", "shard", "weights", "memory"]]
     for index, shard in enumerate(plan["shards"]):
-        names = [*map(printable, shard["weights"])] or ["(none)"]
-        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        yield f"{index:>5}  {size(shard['float_bytes']):>10}  {size(shard['memory_bytes']):>10}  {names[0]}{more}"
+        first, *others = shard["weights"] or ["(none)"]
+        name = f"{first} and {len(others)} more" if others else first
+        rows.append([name, str(index), size(shard["float_bytes"]), size(shard["memory_bytes"])])
+    yield from table(rows)
+
     by_reason = defaultdict(list)
     for weight in plan["float_weights"]:
         by_reason[weight["reason"]].append(weight)
     for reason, weights in by_reason.items():
         yield f"\nLeft in float, because {printable(reason)}:"
-        yield from (f"  {size(weight['bytes']):>10}  {printable(weight['name'])}" for weight in weights)
+        yield from table([[f"  {weight['name']}", size(weight["bytes"])] for weight in weights])
     if notes := [*copying_lines(plan["copied"], plan["left_behind"]), *map(_missing_line, plan["missing_data_files"])]:
         yield "\n" + "\n".join(notes)
     where = "in one process" if plan["executor"] == "process" else "on Ray"
@@ -100,6 +102,14 @@ def _quality_lines(gate: Validation | None) -> Iterator[str]:
         yield f"         on {gate.tokens:,} tokens ({gate.data})"
         for other in gate.sets[1:]:
             yield f"         KL {other.kl:.4f} on {other.tokens:,} tokens ({other.data})"
+
+
+def table(rows: list[list[str]]) -> Iterator[str]:
+    """Each row is a name, and then figures."""
+    rows = [[printable(name), *cells] for name, *cells in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)])
 
 
 def printable(text: str) -> str:

@@ -85,6 +85,7 @@ else:
     MethodName = Literal[tuple(METHODS)]
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Choice = BeforeValidator(_as_choice)
+Entries = BeforeValidator(_as_entries)
 
 
 class Invalidates(StrEnum):
@@ -96,204 +97,112 @@ class Invalidates(StrEnum):
     NOTHING = "nothing"
 
 
-def _setting(invalidates: Invalidates, *default: Any, **options: Any) -> Any:
-    return Field(*default, json_schema_extra={"invalidates": invalidates}, **options)
+SOLVES, OUTPUT, INPUTS, NOTHING = Invalidates.SOLVES, Invalidates.OUTPUT, Invalidates.INPUTS, Invalidates.NOTHING
 
 
-@dataclass(frozen=True, config=ConfigDict(extra="forbid", hide_input_in_errors=True))
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", hide_input_in_errors=True, use_attribute_docstrings=True))
 class Job:
-    """What to quantize, and how. Each field but `metric` is also a flag and a key of the job file."""
+    """What to quantize, and how. Each field but `metric` is also a flag and a key of the job file.
 
-    model: Location = _setting(
-        Invalidates.INPUTS, description="An .onnx file, a folder that holds one, or a safetensors checkpoint."
-    )
-    output: Location = _setting(Invalidates.NOTHING, description="The folder to write.")
-    calibration: Data | None = _setting(
-        Invalidates.INPUTS,
-        None,
-        description="Parquet, Arrow, JSON, CSV or plain text: a file, folder or glob.  [default: built-in text]",
-    )
-    column: str | None = _setting(
-        Invalidates.INPUTS, None, description="The data's column.  [default: input_ids, text or messages]"
-    )
-    method: Annotated[MethodName, Choice] = _setting(
-        Invalidates.SOLVES,
-        "gptq",
-        description="The last three quantize activations too. rtn, kquant, hqq and dynamic do not calibrate.",
-    )
-    bits: Annotated[Literal[2, 4, 8], Choice] = _setting(
-        Invalidates.SOLVES, 4, description="Bits for each weight; 8 where activations are quantized too."
-    )
-    block_size: Annotated[Literal[16, 32, 64, 128, 256], Choice] = _setting(
-        Invalidates.SOLVES, 32, description="Weights for each scale."
-    )
-    symmetric: bool = _setting(Invalidates.SOLVES, False, description="A symmetric grid stores no zero points.")
-    head_bits: Annotated[Literal[4, 8, "float"], Choice] = _setting(
-        Invalidates.SOLVES, 8, description="Bits for the head and token table."
-    )
-    target: Annotated[Literal["cpu", "cuda", "webgpu", "dml", "tensorrt"], Choice] = _setting(
-        Invalidates.SOLVES,
-        "cpu",
-        description="Where the model will run. It sets other defaults, and refuses what is not legal there.",
-    )
-    format: Annotated[Literal["nbits", "qdq", "qoperator"], Choice] = _setting(
-        Invalidates.SOLVES,
-        "nbits",
-        description="nbits is MatMulNBits; qdq is standard DequantizeLinear; qoperator is integer operators.",
-    )
-    dtype: Annotated[Literal["source", "fp16"], Choice] = _setting(
-        Invalidates.SOLVES, "source", description="The output's float type."
-    )
-    layout: Annotated[Literal["plain", "transformers.js"], Choice] = _setting(
-        Invalidates.OUTPUT, "plain", description="How files are named."
-    )
-    max_file_size: ByteSize = _setting(
-        Invalidates.OUTPUT, ByteSize(2 * 10**9), ge=4096, description="For a data file, unless one tensor is larger."
-    )
-    accuracy_level: Annotated[Literal[0, 1, 2, 3, 4], Choice] = _setting(
-        Invalidates.OUTPUT, 4, description="MatMulNBits' attribute: 4 multiplies in int8, 0 keeps activations float."
-    )
-    schedule: Annotated[Literal["parallel", "sequential"], Choice] = _setting(
-        Invalidates.SOLVES,
-        "parallel",
-        description="sequential corrects each layer for the errors before it: better, and slower.",
-    )
-    samples: int | None = _setting(
-        Invalidates.INPUTS,
-        None,
-        ge=1,
-        le=1_000_000,
-        description=f"Rows to calibrate on.  [default: {DEFAULT_TOKENS:,} tokens, or {DEFAULT_SAMPLES} samples]",
-    )
-    seq_len: int | None = _setting(
-        Invalidates.INPUTS,
-        None,
-        ge=2,
-        le=131_072,
-        description=f"Longer rows are cut into several.  [default: {DEFAULT_SEQ_LEN}]",
-    )
-    shuffle: int | None = _setting(
-        Invalidates.INPUTS, None, ge=0, description="Draw rows at random with this seed, not from the start."
-    )
-    validate: bool = _setting(
-        Invalidates.OUTPUT, True, description="Compare the result with the original before delivering it."
-    )
-    validation: Data | None = _setting(
-        Invalidates.INPUTS,
-        None,
-        description="To validate on, beside the built-in text.  [default: the rows after the calibration rows]",
-    )
-    max_kl: float = _setting(
-        Invalidates.OUTPUT, MAX_KL, ge=0, allow_inf_nan=False, description="The mean KL above which validation fails."
-    )
-    workers: int | None = _setting(Invalidates.NOTHING, None, ge=1, description="At most this many workers.")
-    threads: int | None = _setting(
-        Invalidates.NOTHING, None, ge=1, description="Threads for each worker.  [default: from its node's cores]"
-    )
-    worker_memory: ByteSize | None = _setting(
-        Invalidates.NOTHING,
-        None,
-        gt=0,
-        description="Cut shards to fit this size, such as 8GiB.  [default: what the nodes have]",
-    )
-    device: Annotated[Literal["auto", "cpu", "cuda"], Choice] = _setting(
-        Invalidates.NOTHING,
-        "auto",
-        description="What calibrates and solves. auto uses the GPUs that the cluster or CuPy reports.",
-    )
-    executor: Annotated[Literal["auto", "ray", "process"], Choice] = _setting(
-        Invalidates.NOTHING,
-        "auto",
-        description="With no cluster, auto runs a short job in this process and a long one on an embedded Ray.",
-    )
-    work: Location | None = _setting(
-        Invalidates.NOTHING, None, description="The checkpoint store.  [default: OUTPUT.work]"
-    )
-    publish: str | None = _setting(
-        Invalidates.NOTHING, None, description="A Hub repository to publish to, once validation passes."
-    )
-    zero_points: Annotated[Literal["integer", "float"], Choice] = _setting(
-        Invalidates.SOLVES, "integer", description="float ones fit a little better, and run many times slower."
-    )
-    override: Annotated[tuple[str, ...], BeforeValidator(_as_entries)] = _setting(
-        Invalidates.SOLVES,
-        (),
-        max_length=1000,
-        description="Such as '*down_proj*:bits=8,block-size=64' or '*lm_head*:float'. May be repeated.",
-    )
-    budget_bits: float | None = _setting(
-        Invalidates.OUTPUT, None, ge=2, le=8, description="Mix widths, to this mean number of bits for each weight."
-    )
-    target_kl: float | None = _setting(
-        Invalidates.OUTPUT,
-        None,
-        gt=0,
-        allow_inf_nan=False,
-        description="Mix widths, to the smallest model with at most this KL.",
-    )
-    min_snr: float = _setting(
-        Invalidates.OUTPUT,
-        6.0,
-        allow_inf_nan=False,
-        description="For a model that is not an LLM: the least output SNR.",
-    )
-    min_agreement: float = _setting(
-        Invalidates.OUTPUT, 0.5, ge=0, le=1, description="The least top-1 agreement of such a model's logits."
-    )
-    labels: str | None = _setting(
-        Invalidates.INPUTS, None, min_length=1, description="A column of class numbers, to tune accuracy to."
-    )
-    dim: Annotated[tuple[str, ...], BeforeValidator(_as_entries)] = _setting(
-        Invalidates.OUTPUT,
-        (),
-        description="Fix a dynamic dimension, as batch_size=1, or an input, as x=1x3x224x224. May be repeated.",
-    )
-    opset: int | None = _setting(
-        Invalidates.OUTPUT, None, ge=7, le=28, description="The output's opset.  [default: the least change]"
-    )
-    activations: Annotated[Literal["uint8", "int8", "uint16", "int16", "fp8"], Choice] = _setting(
-        Invalidates.SOLVES, "uint8", description="The type of quantized activations. fp8 is E4M3, for weights too."
-    )
-    weight_type: Annotated[Literal["safe", "int8", "uint8"], Choice] = _setting(
-        Invalidates.SOLVES,
-        "safe",
-        description="Beside quantized activations. safe is int8 that cannot saturate on x86 without VNNI.",
-    )
-    per_channel: bool = _setting(
-        Invalidates.SOLVES, True, description="Whether such weights have a scale for each output channel."
-    )
-    ranges: Annotated[Literal["mse", "minmax", "percentile", "entropy"], Choice] = _setting(
-        Invalidates.SOLVES, "mse", description="How static chooses each activation's range from its histogram."
-    )
-    percentile: float = _setting(
-        Invalidates.SOLVES, 99.999, gt=50, le=100, description="The share of values that such a range holds."
-    )
-    strength: float | None = _setting(
-        Invalidates.SOLVES,
-        None,
-        ge=0,
-        le=1,
-        description="How far smoothquant moves outliers into weights.  [default: chosen by site]",
-    )
-    operators: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = _setting(
-        Invalidates.SOLVES,
-        (),
-        max_length=100,
-        description="Quantize just these, as Conv,Add, or all.  [default: each where it pays]",
-    )
-    metric: Callable[[str], Any] | None = _setting(
-        Invalidates.INPUTS, None, description="Scores the model at a path; higher is better."
-    )
-    max_loss: float = _setting(
-        Invalidates.OUTPUT,
-        MAX_LOSS,
-        ge=0,
-        le=1,
-        description="The share of the float model's accuracy that may be lost.",
-    )
-    max_trials: int = _setting(
-        Invalidates.OUTPUT, MAX_TRIALS, ge=1, le=1000, description="The most models that tuning to --labels may try."
-    )
+    A setting declares what it invalidates. Its docstring is its text in `--help`.
+    """
+
+    model: Annotated[Location, INPUTS]
+    """An .onnx file, a folder that holds one, or a safetensors checkpoint."""
+    output: Annotated[Location, NOTHING]
+    """The folder to write."""
+    calibration: Annotated[Data | None, INPUTS] = None
+    """Parquet, Arrow, JSON, CSV or plain text: a file, folder or glob.  [default: built-in text]"""
+    column: Annotated[str | None, INPUTS] = None
+    """The data's column.  [default: input_ids, text or messages]"""
+    method: Annotated[MethodName, Choice, SOLVES] = "gptq"
+    """The last three quantize activations too. rtn, kquant, hqq and dynamic do not calibrate."""
+    bits: Annotated[Literal[2, 4, 8], Choice, SOLVES] = 4
+    """Bits for each weight; 8 where activations are quantized too."""
+    block_size: Annotated[Literal[16, 32, 64, 128, 256], Choice, SOLVES] = 32
+    """Weights for each scale."""
+    symmetric: Annotated[bool, SOLVES] = False
+    """A symmetric grid stores no zero points."""
+    head_bits: Annotated[Literal[4, 8, "float"], Choice, SOLVES] = 8
+    """Bits for the head and token table."""
+    target: Annotated[Literal["cpu", "cuda", "webgpu", "dml", "tensorrt"], Choice, SOLVES] = "cpu"
+    """Where the model will run. It sets other defaults, and refuses what is not legal there."""
+    format: Annotated[Literal["nbits", "qdq", "qoperator"], Choice, SOLVES] = "nbits"
+    """nbits is MatMulNBits; qdq is standard DequantizeLinear; qoperator is integer operators."""
+    dtype: Annotated[Literal["source", "fp16"], Choice, SOLVES] = "source"
+    """The output's float type."""
+    layout: Annotated[Literal["plain", "transformers.js"], Choice, OUTPUT] = "plain"
+    """How files are named."""
+    max_file_size: Annotated[ByteSize, OUTPUT, Field(ge=4096)] = ByteSize(2 * 10**9)
+    """For a data file, unless one tensor is larger."""
+    accuracy_level: Annotated[Literal[0, 1, 2, 3, 4], Choice, OUTPUT] = 4
+    """MatMulNBits' attribute: 4 multiplies in int8, 0 keeps activations float."""
+    schedule: Annotated[Literal["parallel", "sequential"], Choice, SOLVES] = "parallel"
+    """sequential corrects each layer for the errors before it: better, and slower."""
+    samples: Annotated[int | None, INPUTS, Field(ge=1, le=1_000_000)] = None
+    """Rows to calibrate on.  [default: 32,768 tokens, or 128 samples]"""
+    seq_len: Annotated[int | None, INPUTS, Field(ge=2, le=131_072)] = None
+    """Longer rows are cut into several.  [default: 512]"""
+    shuffle: Annotated[int | None, INPUTS, Field(ge=0)] = None
+    """Draw rows at random with this seed, not from the start."""
+    validate: Annotated[bool, OUTPUT] = True
+    """Compare the result with the original before delivering it."""
+    validation: Annotated[Data | None, INPUTS] = None
+    """To validate on, beside the built-in text.  [default: the rows after the calibration rows]"""
+    max_kl: Annotated[float, OUTPUT, Field(ge=0, allow_inf_nan=False)] = MAX_KL
+    """The mean KL above which validation fails."""
+    workers: Annotated[int | None, NOTHING, Field(ge=1)] = None
+    """At most this many workers."""
+    threads: Annotated[int | None, NOTHING, Field(ge=1)] = None
+    """Threads for each worker.  [default: from its node's cores]"""
+    worker_memory: Annotated[ByteSize | None, NOTHING, Field(gt=0)] = None
+    """Cut shards to fit this size, such as 8GiB.  [default: what the nodes have]"""
+    device: Annotated[Literal["auto", "cpu", "cuda"], Choice, NOTHING] = "auto"
+    """What calibrates and solves. auto uses the GPUs that the cluster or CuPy reports."""
+    executor: Annotated[Literal["auto", "ray", "process"], Choice, NOTHING] = "auto"
+    """With no cluster, auto runs a short job in this process and a long one on an embedded Ray."""
+    work: Annotated[Location | None, NOTHING] = None
+    """The work store, from which a job resumes.  [default: OUTPUT.work]"""
+    publish: Annotated[str | None, NOTHING] = None
+    """A Hub repository to publish to, once validation passes."""
+    zero_points: Annotated[Literal["integer", "float"], Choice, SOLVES] = "integer"
+    """float ones fit a little better, and run many times slower."""
+    override: Annotated[tuple[str, ...], Entries, SOLVES, Field(max_length=1000)] = ()
+    """Such as '*down_proj*:bits=8,block-size=64' or '*lm_head*:float'. May be repeated."""
+    budget_bits: Annotated[float | None, OUTPUT, Field(ge=2, le=8)] = None
+    """Mix widths, to this mean number of bits for each weight."""
+    target_kl: Annotated[float | None, OUTPUT, Field(gt=0, allow_inf_nan=False)] = None
+    """Mix widths, to the smallest model with at most this KL."""
+    min_snr: Annotated[float, OUTPUT, Field(allow_inf_nan=False)] = 6.0
+    """For a model that is not an LLM: the least output SNR."""
+    min_agreement: Annotated[float, OUTPUT, Field(ge=0, le=1)] = 0.5
+    """The least top-1 agreement of such a model's logits."""
+    labels: Annotated[str | None, INPUTS, Field(min_length=1)] = None
+    """A column of class numbers, to tune accuracy to."""
+    dim: Annotated[tuple[str, ...], Entries, OUTPUT] = ()
+    """Fix a dynamic dimension, as batch_size=1, or an input, as x=1x3x224x224. May be repeated."""
+    opset: Annotated[int | None, OUTPUT, Field(ge=7, le=28)] = None
+    """The output's opset.  [default: the least change]"""
+    activations: Annotated[Literal["uint8", "int8", "uint16", "int16", "fp8"], Choice, SOLVES] = "uint8"
+    """The type of quantized activations. fp8 is E4M3, for weights too."""
+    weight_type: Annotated[Literal["safe", "int8", "uint8"], Choice, SOLVES] = "safe"
+    """Beside quantized activations. safe is int8 that cannot saturate on x86 without VNNI."""
+    per_channel: Annotated[bool, SOLVES] = True
+    """Whether such weights have a scale for each output channel."""
+    ranges: Annotated[Literal["mse", "minmax", "percentile", "entropy"], Choice, SOLVES] = "mse"
+    """How static chooses each activation's range from its histogram."""
+    percentile: Annotated[float, SOLVES, Field(gt=50, le=100)] = 99.999
+    """The share of values that such a range holds."""
+    strength: Annotated[float | None, SOLVES, Field(ge=0, le=1)] = None
+    """How far smoothquant moves outliers into weights.  [default: chosen by site]"""
+    operators: Annotated[tuple[str, ...], BeforeValidator(_as_names), SOLVES, Field(max_length=100)] = ()
+    """Quantize just these, as Conv,Add, or all.  [default: each where it pays]"""
+    metric: Annotated[Callable[[str], Any] | None, INPUTS] = None
+    """Scores the model at a path; higher is better."""
+    max_loss: Annotated[float, OUTPUT, Field(ge=0, le=1)] = MAX_LOSS
+    """The share of the float model's accuracy that may be lost."""
+    max_trials: Annotated[int, OUTPUT, Field(ge=1, le=1000)] = MAX_TRIALS
+    """The most models that tuning to --labels may try."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -372,6 +281,11 @@ class Job:
         return METHODS[self.method].calibrated
 
     @property
+    def qdq_level(self) -> int:
+        """The accuracy level at which the runtime is to fuse DequantizeLinear, where 0 would mean its own default."""
+        return self.accuracy_level or 1
+
+    @property
     def overrides(self) -> tuple[Override, ...]:
         return tuple(map(Override.parse, self.override))
 
@@ -396,13 +310,6 @@ class Job:
 
 
 FIELDS: Mapping[str, FieldInfo] = Job.__pydantic_fields__  # type: ignore[attr-defined]
-
-
-def invalidating(*kinds: Invalidates) -> list[str]:
-    """The names of the settings of these kinds."""
-    return [
-        name for name, field in FIELDS.items() if field.json_schema_extra in [{"invalidates": kind} for kind in kinds]
-    ]
 
 
 def _activation_conflicts(job: Job, changed: dict[str, str]) -> dict[str, object]:

@@ -25,7 +25,7 @@ def preview(job: Job, fleet: Sequence[str] = (), has_output: bool = False) -> di
     if job.publish is not None:
         from pipeline.publishing import to_hub  # the Hub's client is slow to import
 
-        to_hub.prepare(job, quiet=True)
+        to_hub.check_publishing(job)
     if fleet:
         placement.check_device(job, [node for node, *_ in nodes])
     else:

@@ -3,7 +3,7 @@
 import random
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deploy.text import calibration_summary
 from pipeline import preflight, units
@@ -24,7 +24,7 @@ from pipeline.planning.costs import PROCESS_BYTES
 from pipeline.planning.plan import Plan, make_plan
 from pipeline.progress import Progress
 from pipeline.report import Report
-from pipeline.schedules.checkpoints import Checkpoints
+from pipeline.schedules.job_store import JobStore
 from pipeline.schedules.shard_tasks import can_be_cut_smaller
 from pipeline.storage.store import WorkStore
 from pipeline.workers.executor import Executor, OvertakenError, Timeline
@@ -35,7 +35,23 @@ FRUITLESS_RESTARTS_ALLOWED = 5
 PRESENCE_FILE = "present"
 
 
-def run(job: Job, quiet: bool) -> Report:
+def quantize(job: Job, quiet: bool = False) -> Report:
+    """Run `job`, or resume it, and publish it if it asks for that. Progress goes to standard error unless `quiet`.
+
+    Raises `InputError` for an unusable model, data or setting, `GateError` if the result is too far from the
+    original, and `JobError` if storage, workers or the Hub keep failing.
+    """
+    if job.publish is None:
+        return _run(job, quiet)
+    from pipeline.publishing import to_hub  # the Hub's client is slow to import
+
+    to_hub.check_publishing(job)
+    report = _run(job, quiet)
+    to_hub.publish(job.output, job.publish, quiet=quiet)
+    return report
+
+
+def _run(job: Job, quiet: bool) -> Report:
     started, progress = time.monotonic(), Progress(quiet)
     check_placement(job)
     places = preflight.open_places(job)
@@ -48,6 +64,8 @@ def run(job: Job, quiet: bool) -> Report:
         preflight.check_before_converting(job, found.folder, places.output)
         source = open_checkpoint(found.folder, places.store, progress)
     inputs = preflight.read_inputs(job, found, source, data, places)
+    if inputs.analysis.predicts_tokens and inputs.analysis.feeder.named("embeddings"):
+        inputs = replace(inputs, samples=embedded(inputs.samples, inputs.source))
     return _Run(job, inputs, places.store, places.output, progress, started).to_the_end()
 
 
@@ -61,68 +79,63 @@ class _Run:
     started: float
 
     def __post_init__(self) -> None:
-        inputs = self.inputs
-        self.source, self.analysis, self.samples = inputs.source, inputs.analysis, inputs.samples
-        if self.analysis.predicts_tokens and self.analysis.feeder.named("embeddings"):
-            self.samples = embedded(self.samples, self.source)
-        self.naming = inputs.naming
-        self.checkpoints = Checkpoints(
-            self.store, self.job, self.source, self.samples, self.naming, self.analysis.rare_forms
-        )
-        self.tuner = accuracy_tuning.Tuner(self.job, self.source.whole)
+        self.source, self.samples, self.naming = self.inputs.source, self.inputs.samples, self.inputs.naming
+        rare_forms = self.inputs.analysis.rare_forms
+        self.job_store = JobStore(self.store, self.job, self.source, self.samples, self.naming, rare_forms)
+        self.tuner = accuracy_tuning.Tuner(self.job, self.source.saved)
 
     def to_the_end(self) -> Report:
-        if report := self.output.finished(self.checkpoints.job_key):
+        if report := self.output.finished(self.job_store.job_key):
             self.progress.say("Nothing to do: OUTPUT already holds this job's model")
             return self._done(report)
-        if failed := self.output.failure(self.checkpoints.job_key):
+        if failed := self.output.failure(self.job_store.job_key):
             report, where = failed
             cause = report.validation and report.validation.failure
             raise GateError(f"Validation failed before: {cause}. To try the same job again, delete {where}.", report)
         self.output.check(self.naming.coming(self.output.folder), may_fail=self.job.may_fail)
-        self.solved_before = self.checkpoints.solutions.spans()
+        self.solved_before = self.job_store.solutions.spans()
         with open_placement(self.job, self.progress) as placement:
-            limit, most = estimate.memory_limits(self.job, placement.nodes)
+            _, most = estimate.memory_limits(self.job, placement.nodes)
             plan = preflight.checked_plan(self.inputs, placement.nodes, self.solved_before)
             work_bytes = work_store.fullest(self.job, plan, placement.worker_count(plan))
-            estimate.check_disk(plan, work_bytes, self.store.home, self.output.folder, self.checkpoints.stored_bytes())
+            estimate.check_disk(plan, work_bytes, self.store.home, self.output.folder, self.job_store.stored_bytes())
             self._announce(plan)
             # A node sees the same store only if it finds a file that this run has just written.
-            self.checkpoints.staging.write(PRESENCE_FILE, [b"."])
+            self.job_store.staging.write(PRESENCE_FILE, [b"."])
             visible = [
-                (self.source.folder, self.checkpoints.quick_digests),
-                (self.checkpoints.staging, {PRESENCE_FILE: self.checkpoints.staging.quick_digest(PRESENCE_FILE)}),
+                (self.source.folder, self.job_store.quick_digests),
+                (self.job_store.staging, {PRESENCE_FILE: self.job_store.staging.quick_digest(PRESENCE_FILE)}),
             ]
             try:
                 with placement.pool(plan, visible) as pool:
-                    report = self._persist(plan, Executor(pool, self.progress, most, Timeline(self.started)), limit)
+                    report = self._persist(plan, Executor(pool, self.progress, most, Timeline(self.started)))
             except Exception:
                 # A run of the same job that ends first clears the store under this one.
-                if not (report := self.output.finished(self.checkpoints.job_key)):
+                if not (report := self.output.finished(self.job_store.job_key)):
                     raise
             finally:
                 with suppress(JobError):
-                    self.checkpoints.staging.remove_all()
+                    self.job_store.staging.remove_all()
         if not self.job.work:  # then no other OUTPUT shares the store, and what stopped jobs left is of no more use
             self.store.forget_rows()
         return self._done(report)
 
     def _done(self, report: Report) -> Report:
         self.output.tidy()
-        self.checkpoints.forget_rows()
-        self.checkpoints.all_staging.remove_all()
+        self.job_store.forget_rows()
+        self.job_store.all_staging.remove_all()
         return report
 
-    def _persist(self, plan: Plan, executor: Executor, limit: int) -> Report:
+    def _persist(self, plan: Plan, executor: Executor) -> Report:
         """Attempt the job until it ends, looking at the store afresh after each setback that this can repair."""
-        fruitless, stacked = 0, self.samples.stackable
+        fruitless, stacked, limit = 0, self.samples.stackable, plan.shard_memory
         while True:
-            solved = self.checkpoints.solutions.spans()
+            solved = self.job_store.solutions.spans()
             if done := sum(part.span in solved for part in plan.parts):
                 wanted = sum(part.shard.has_results for part in plan.parts)
                 self.progress.say(f"Resuming: {done} of {wanted} shards are already solved")
             try:
-                return self._attempt(plan, executor, limit, stacked)
+                return self._attempt(plan, executor, stacked)
             except OutOfMemoryError as error:
                 task = error.task
                 if not can_be_cut_smaller(task):
@@ -142,42 +155,31 @@ class _Run:
                 if not stacked:
                     raise
                 stacked = False
-                self.checkpoints.forget_rows()
+                self.job_store.forget_rows()
             except (OvertakenError, DamagedError, FileNotFoundError) as error:
-                if report := self.output.finished(self.checkpoints.job_key):
+                if report := self.output.finished(self.job_store.job_key):
                     return report
-                self.checkpoints.check_source()
-                fruitless = 0 if self.checkpoints.solutions.spans() - solved else fruitless + 1
+                self.job_store.check_source()
+                fruitless = 0 if self.job_store.solutions.spans() - solved else fruitless + 1
                 if fruitless > FRUITLESS_RESTARTS_ALLOWED:
                     raise JobError(
                         f"Files keep vanishing from the work store or OUTPUT ({error}). Run again."
                     ) from None
                 if isinstance(error, DamagedError):
-                    self.checkpoints.forget_damaged(error.args[0])
-                self.progress.say(f"A checkpoint is gone or damaged ({error}); going on from what is stored")
+                    self.job_store.forget_damaged(error.args[0])
+                self.progress.say(f"A stored file is gone or damaged ({error}); going on from what is stored")
                 time.sleep(random.uniform(0, fruitless))
-            plan = make_plan(self.analysis, plan.load, limit, self.checkpoints.solutions.spans())
+            plan = make_plan(plan.analysis, plan.load, limit, self.job_store.solutions.spans())
 
-    def _attempt(self, plan: Plan, executor: Executor, limit: int, stacked: bool) -> Report:
-        builder = Builder(
-            job=self.job,
-            source=self.source,
-            plan=plan,
-            samples=self.samples,
-            naming=self.naming,
-            checkpoints=self.checkpoints,
-            tuner=self.tuner,
-            shard_memory=limit,
-            stacked=stacked,
-            executor=executor,
-        )
+    def _attempt(self, plan: Plan, executor: Executor, stacked: bool) -> Report:
+        builder = Builder(self.inputs, plan, self.job_store, self.tuner, executor, stacked)
         report = builder.build(self.solved_before, self.started)
-        self.checkpoints.check_source()
+        self.job_store.check_source()
         if report.validation and (failure := report.validation.failure):
             where = self.output.record_failure(report)
-            self.checkpoints.forget_rows()
+            self.job_store.forget_rows()
             raise GateError(f"Validation failed: {failure}. No model was written; see {where}.", report)
-        staging = self.checkpoints.staging
+        staging = self.job_store.staging
         for name, content in self.naming.companions(report.files).items():
             report.files.update([staging.write(name, [content])])
         for name, attachment in self.naming.attachments.items():

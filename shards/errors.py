@@ -26,4 +26,4 @@ class NotFiniteError(Exception):
 
 
 class DamagedError(Exception):
-    """A checkpoint does not match its checksum. The argument is the file's name."""
+    """A stored file does not match its checksum. The argument is the file's name."""

@@ -16,7 +16,7 @@ from algorithms.statistics.outliers import shrink_factors
 from shards.errors import InputError
 from shards.observers import Observers
 from shards.packing import packer_for
-from shards.spec import Shard, Site, SolveLog, Weight, result_key
+from shards.spec import FLOAT_RESPONSE, Shard, Site, SolveLog, Weight, result_key
 from shards.tensors import Reader
 
 Results = Iterator[tuple[str, np.ndarray]]
@@ -189,9 +189,9 @@ def _round(weight: Weight, quantize: Rounding, reader: Reader, threads: int, sol
 def _weight_tensors(weight: Weight, parts: Matrices, W: np.ndarray, Q: np.ndarray, solve_log: SolveLog) -> Results:
     """The stored parts, and what the gate is to find when it probes the sampled columns, `W`, which became `Q`."""
     inputs = probes(weight.k)
-    float_response = inputs @ W
-    solve_log.predicted[weight.label] = relative_error(inputs @ Q, float_response)
-    return ((result_key(part, weight.label), array) for part, array in {**parts, "witness": float_response}.items())
+    response = inputs @ W
+    solve_log.predicted[weight.label] = relative_error(inputs @ Q, response)
+    return ((result_key(part, weight.label), array) for part, array in {**parts, FLOAT_RESPONSE: response}.items())
 
 
 def read_matrices(site: Site, reader: Reader) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ from shards.tensors import TensorRef
 
 Form = Literal["nbits", "qdq"]
 TYPICAL_BITS = 4
+FLOAT_RESPONSE = "witness"  # as the work store names what the float weight makes of the gate's probes
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
+import gc
 import os
 
 import pytest
+from threadpoolctl import threadpool_limits
 
+from pipeline.data import builtin, samples
 from pipeline.planning import costs
 from pipeline.workers.resources import Cost
 from shards.inference.chained_model import ChainSession
@@ -10,6 +13,10 @@ from tests.support.helpers import SHORT, digests, run, write_rows
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command that a test runs would compile the product again
+threadpool_limits(1)  # the other cores have tests of their own
+gc.set_threshold(50_000)  # as the command does
+SHARED_SERVERS = {"s3", "cluster", "server", "browser"}  # their fixtures
 
 
 @pytest.fixture(scope="session")
@@ -52,6 +59,13 @@ def clean_digests(tmp_path_factory, model, data):
 
 
 @pytest.fixture
+def short_gate(monkeypatch):
+    """For tests of other things than the gate, whose rows would be three quarters of a small job's work."""
+    for module in (builtin, samples):
+        monkeypatch.setattr(module, "GATE_TOKENS", 1024)
+
+
+@pytest.fixture
 def no_room(monkeypatch):
     """No worker can load a model whole, and a shard is one weight. Gives the sizes of the shards that are run."""
     sizes, advance = [], ChainSession._advance
@@ -68,10 +82,12 @@ def no_room(monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share servers run in one process, in their order, and the others beside them."""
+    """Tests that share a server run in one process, in their order, and the others beside them."""
     for item in items:
-        if {"s3", "cluster", "server", "browser"} & set(item.fixturenames):
+        if SHARED_SERVERS & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("servers"))
+        if {"hub", *SHARED_SERVERS} & set(item.fixturenames):
+            item.add_marker(pytest.mark.servers)
 
 
 def pytest_addoption(parser):

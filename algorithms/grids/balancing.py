@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from algorithms.compute.device import CPU
+
 NEIGHBOUR_CORRELATION = 0.5  # assumed, between the pixels under a convolution's window
 LEAST_VARIANCE = 0.01  # as a share of a channel's mean square: a steady channel may move on other data
 
@@ -47,8 +49,6 @@ class Moments:
 
 def balanced(steps: np.ndarray, moments: Moments, first_channel: int, taps: int) -> np.ndarray:
     """Whole numbers next to `steps`, which is `[K, N]` with `taps` rows for each channel from `first_channel` on."""
-    from algorithms.compute.kernels import round_balanced  # Numba is slow to import
-
     means, squares = moments.sums[:, first_channel : first_channel + len(steps) // taps] / moments.count
     variances = np.maximum(squares - means**2, LEAST_VARIANCE * squares) + np.finfo(np.float32).tiny
     order = np.argsort(-np.abs(means), kind="stable")  # the small means come last, to make the fine corrections
@@ -63,5 +63,5 @@ def balanced(steps: np.ndarray, moments: Moments, first_channel: int, taps: int)
         np.ascontiguousarray(part, np.float32) for part in (means[:, 0], in_window / total, in_column * means / total)
     )
     result = np.array(steps, np.float32, order="C")
-    round_balanced(result.reshape(len(order), taps, -1), order, *shares)
+    CPU.kernels.round_balanced(result.reshape(len(order), taps, -1), order, *shares)
     return result

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from algorithms.compute import kernels
+from algorithms.compute.device import CPU
 
 STAGGER = 16  # rows that are a power of two apart evict each other from the cache
 
@@ -15,7 +15,7 @@ def pack_columns(codes: np.ndarray, bits: int) -> np.ndarray:
         codes = np.pad(codes, ((0, -count % per_word), (0, 0)))
     # Transposing whole words moves a quarter as many items as transposing bytes.
     words = np.zeros((len(codes) // per_word, n + STAGGER), np.uint32)
-    kernels.pack_words(codes.reshape(-1, per_word, n), bits, words)
+    CPU.kernels.pack_words(codes.reshape(-1, per_word, n), bits, words)
     return np.ascontiguousarray(words[:, :n].T, dtype="<u4").view(np.uint8)[:, : -(-count * bits // 8)]
 
 

@@ -6,7 +6,7 @@ A whole zero point cannot move by so little, and its scale is searched instead.
 
 import numpy as np
 
-from algorithms.compute import kernels
+from algorithms.compute.device import CPU
 from algorithms.grids.grid import Grid, Quantized
 from algorithms.solver.fitting import as_stored, range_search, round_to_nearest
 
@@ -20,5 +20,5 @@ def quantize(W: np.ndarray, grid: Grid) -> Quantized:
         centres = blocks.mean(axis=1) / result.scales
         for _ in range(ALTERNATIONS):
             result.zeros[:] = as_stored(result.codes.mean(axis=1, dtype=np.float32) - centres, grid.scale_type)
-            kernels.round_blocks(blocks, result.scales, result.zeros, np.float32(grid.top), result.codes)
+            CPU.kernels.round_blocks(blocks, result.scales, result.zeros, np.float32(grid.top), result.codes)
     return result

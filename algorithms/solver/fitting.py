@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from ml_dtypes import finfo
 
-from algorithms.compute import kernels
 from algorithms.compute.device import CPU, Device
 from algorithms.grids.grid import Grid, Quantized
 
@@ -19,7 +18,7 @@ FLOAT_ZERO_SHIFTS = (-0.375, -0.125, 0.125, 0.375)
 
 @dataclass(frozen=True)
 class Search:
-    """The grids to try for each block; `kernels.search_ranges` says how."""
+    """The grids to try for each block; `CPU.kernels.search_ranges` says how."""
 
     factors: np.ndarray
     shifts: np.ndarray
@@ -51,7 +50,7 @@ class Fitter:
         """Scales and zero points for `W` of shape `[blocks, block_size, N]`, with errors weighted by channel."""
         grid, xp, (blocks, _, n) = self._grid, self._xp, W.shape
         scales, zeros = xp.empty((blocks, n), np.float32), xp.empty((blocks, n), np.float32)
-        scratch = xp.empty((kernels.SEARCH_SCRATCH_ROWS, n), np.float32)
+        scratch = xp.empty((CPU.kernels.SEARCH_SCRATCH_ROWS, n), np.float32)
         self._kernel(W, importance, *self._search, *self._form, scales, zeros, scratch)
         return as_stored(scales, grid.scale_type, xp), as_stored(
             zeros, grid.scale_type, xp
@@ -64,7 +63,7 @@ def round_to_nearest(W: np.ndarray, grid: Grid, search: Search, importance: np.n
     weights = grid.padded(np.ones((len(W), 1)) if importance is None else importance[:, None])
     scales, zeros = Fitter(grid, search).fit(blocks, weights.reshape(blocks.shape[:2]))
     codes = np.empty(blocks.shape, np.uint8)
-    kernels.round_blocks(blocks, scales, zeros, np.float32(grid.top), codes)
+    CPU.kernels.round_blocks(blocks, scales, zeros, np.float32(grid.top), codes)
     return Quantized(codes, scales, zeros)
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from algorithms.compute.device import CPU
+
 BINS = 2**16
 SIGN = BINS // 2
 INFINITY = 0x7F80  # its bin; those above it, up to the sign, hold NaN
@@ -19,10 +21,8 @@ class Histogram:
         self.low, self.high = 0.0, 0.0  # exact, and widened to hold zero
 
     def add(self, values: np.ndarray) -> None:
-        from algorithms.compute.kernels import count_top_halves  # Numba is slow to import
-
         flat = np.ascontiguousarray(values, np.float32).reshape(-1)
-        count_top_halves(flat.view(np.uint32), self.counts)
+        CPU.kernels.count_top_halves(flat.view(np.uint32), self.counts)
         self.low, self.high = float(flat.min(initial=self.low)), float(flat.max(initial=self.high))
 
     @property

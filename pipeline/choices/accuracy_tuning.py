@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import cache
-from pathlib import Path
 
 from pipeline.job import Job
-from pipeline.output.stitched import Stitched
+from pipeline.models.source import ModelFiles
+from pipeline.output.stitch import Stitched
 from pipeline.report import AccuracyTuning, Trial, finite
 from pipeline.schedules.wave import LaneInput
-from pipeline.storage.folders import Folder
 from pipeline.validation.comparison import compare_with
 from pipeline.workers.executor import Executor
 from shards.errors import InputError
@@ -17,12 +16,11 @@ from shards.errors import InputError
 TOLERANCE = 1e-9  # 99 of 100 is within 1%, whatever floating point says
 
 
-def metric_of(job: Job, folder: Folder, files: list[str], graphs: list[str]) -> float:
+def metric_of(job: Job, model: ModelFiles) -> float:
     """The user's score for a model. It gets the graph's path or, for an encoder and its decoder, their folder's."""
     assert job.metric is not None
-    with folder.on_disk(files) as directory:
-        path: Path = directory / graphs[0]
-        score = job.metric(str(path if len(graphs) == 1 else path.parent))
+    with model.graphs_on_disk() as graphs:
+        score = job.metric(str(graphs[0] if len(graphs) == 1 else graphs[0].parent))
     try:
         return float(score)
     except TypeError, ValueError:
@@ -30,10 +28,10 @@ def metric_of(job: Job, folder: Folder, files: list[str], graphs: list[str]) -> 
 
 
 class Tuner:
-    def __init__(self, job: Job, whole: tuple[Folder, list[str], list[str]]) -> None:
-        """`whole` is the float model. A metric that cannot score it is refused before any work."""
+    def __init__(self, job: Job, original: ModelFiles) -> None:
+        """A metric that cannot score the float model is refused before any work."""
         self._job = job
-        self._float_score = metric_of(job, *whole) if job.metric else 0.0
+        self._float_score = metric_of(job, original) if job.metric else 0.0
         if not math.isfinite(self._float_score):
             raise InputError(f"The metric gives the float model {self._float_score}. It must give a finite number.")
 
@@ -78,7 +76,7 @@ class Tuner:
 
     def _score(self, stitched: Stitched, rows: LaneInput, executor: Executor) -> float:
         if self._job.metric:
-            return metric_of(self._job, *stitched.whole)
+            return metric_of(self._job, stitched.saved)
         found = compare_with(rows, stitched, executor, "Tuning")
         if not found.labels:
             raise InputError(f"No sample has a label of 0 or more in {self._job.labels!r}. Check --labels.")

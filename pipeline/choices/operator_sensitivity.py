@@ -11,9 +11,10 @@ from pipeline.storage.store import recall, remember
 from pipeline.workers.context import Context
 from shards.activations import fake_quant
 from shards.activations.fake_quant import Rounding
-from shards.activations.rewrite import ActivationOutcome
+from shards.activations.outcome import ActivationOutcome
 from shards.inputs.feeder import Batch, Microbatch, Values
 from shards.runtime import Runner
+from shards.solving import read_matrix
 from shards.spec import Weight, result_key
 from shards.tensors import Reader
 
@@ -25,11 +26,11 @@ def operators_by_harm(
     wave: SensitivityWave, outcome: ActivationOutcome, rows: Rows, ranges: Mapping[str, Sequence[float]]
 ) -> dict[str, float]:
     """The relative squared error that each quantized operator puts into the main output, the largest first."""
-    if (harms := recall(wave.solutions.folder, "operators")) is None:
+    if (harms := recall(wave.solved.solutions.folder, "operators")) is None:
         few = take_tokens(iter(rows[:MOST_SAMPLES]), POSITIONS) if are_tensors(rows) else wave.opening_rows(rows)
         sums = wave.measure(RoundingTask, lambda shard: fake_quant.roundings(shard, outcome, ranges), few)
         harms = {name: total / len(few) for name, total in sums.items()}
-        remember(wave.solutions.folder, "operators", harms)
+        remember(wave.solved.solutions.folder, "operators", harms)
     return dict(sorted(harms.items(), key=lambda entry: -entry[1]))
 
 
@@ -60,8 +61,6 @@ class RoundingTask(SensitivityTask):
 
     def _rounded(self, change: Rounding, reader: Reader) -> dict[Weight, np.ndarray]:
         """A smoothed weight stays quantized when its activation returns to float, so its error is not counted."""
-        from shards.solving import read_matrix  # Numba is slow to import
-
         if not (weight := change.weight) or not weight.linear or change.config.smooths:
             return {}
         W = read_matrix(weight, reader)

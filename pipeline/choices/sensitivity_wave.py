@@ -14,31 +14,26 @@ import numpy as np
 
 from pipeline.data.batches import in_batches
 from pipeline.data.samples import SHORTEST_ROW, Rows, count_tokens
+from pipeline.models.source import WeightFiles
 from pipeline.planning import costs
 from pipeline.planning.plan import Plan
+from pipeline.schedules.shard_tasks import ForwardTask
 from pipeline.storage.folders import Folder
-from pipeline.storage.store import Lane, Solution, Solutions
+from pipeline.storage.store import Lane, Solutions, SolvedModel
 from pipeline.workers.context import Context, arriving
 from pipeline.workers.executor import Executor
-from pipeline.workers.scheduler import Task
-from shards.inputs.feeder import Batch, Feeder, Microbatch
+from shards.inputs.feeder import Batch, Microbatch
 from shards.runtime import Runner
 from shards.spec import Shard, result_key
 from shards.tensors import Reader, TensorRef
 
 
 @dataclass(frozen=True, kw_only=True)
-class SensitivityTask(Task, ABC):
-    span: range
-    shard: Shard
+class SensitivityTask(ForwardTask, ABC):
     changes: Sequence[Any]
-    weights: Folder
     solutions: Solutions
     tensors: Mapping[str, TensorRef]
-    feeder: Feeder
-    lane: Lane
     is_last: bool
-    in_wave = True
 
     @abstractmethod
     def changed(self, change: Any, batch: Batch, reader: Reader, context: Context) -> Batch:
@@ -47,17 +42,11 @@ class SensitivityTask(Task, ABC):
     @abstractmethod
     def distance(self, expected: Microbatch, actual: Microbatch, context: Context) -> float: ...
 
-    def has_input(self) -> bool:
-        return self.lane.is_complete(self.span.start)
-
-    def discard_input(self) -> None:
-        self.lane.discard(self.span.start)
-
     def run(self, context: Context) -> list[float]:
         outputs = self._outputs(context)
         if not self.is_last:
             for index, batch in enumerate(outputs):
-                self.lane.put(self.span.stop, index, batch)
+                self.lanes[0].put(self.span.stop, index, batch)
             return []
         expected = next(outputs)
         return [sum(self.distance(*pair, context) for pair in zip(expected, batch, strict=True)) for batch in outputs]
@@ -66,9 +55,9 @@ class SensitivityTask(Task, ABC):
         return Reader(self.solutions).checked(self.tensors[result_key(part, owner)])
 
     def _outputs(self, context: Context) -> Iterator[Batch]:
-        reader, first = Reader(self.weights), list[Microbatch]()
+        reader, first = Reader(self.weights.folder), list[Microbatch]()
         runner = Runner(self.shard.program, self.feeder, reader, context.device)
-        with arriving(self.lane, self.span.start, context) as batches:
+        with arriving(self.lanes[0], self.span.start, context) as batches:
             for batch in batches:
                 first = first or batch
                 yield runner.run_all(batch, self.shard.gives)
@@ -77,12 +66,11 @@ class SensitivityTask(Task, ABC):
             yield self.changed(change, first, reader, context)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class SensitivityWave:
     plan: Plan
-    weights: Folder
-    solutions: Solutions
-    solved: Mapping[range, Solution]
+    weights: WeightFiles
+    solved: SolvedModel
     scratch: Folder
     executor: Executor
 
@@ -114,10 +102,10 @@ class SensitivityWave:
                     shard=part.shard,
                     changes=list(changes.values()),
                     weights=self.weights,
-                    solutions=self.solutions,
-                    tensors=self.solved[part.span].tensors if part.shard.has_results else {},
+                    solutions=self.solved.solutions,
+                    tensors=self.solved.shards[part.span].tensors if part.shard.has_results else {},
                     feeder=plan.feeder,
-                    lane=Lane(self.scratch, batches_in),
+                    lanes=[Lane(self.scratch, batches_in)],
                     is_last=part is plan.parts[-1],
                 )
             )

@@ -10,20 +10,22 @@ from pipeline.storage.store import recall, remember
 from pipeline.workers.context import Context
 from shards.inputs.feeder import Batch, Microbatch
 from shards.inputs.token_feeder import token_ids
+from shards.packing import unpacked
 from shards.runtime import Runner
 from shards.spec import TYPICAL_BITS, Shard, Weight
 from shards.tensors import Reader
+from shards.weights.layout import layout
 
 
 def losses_of(wave: SensitivityWave, rows: Rows) -> dict[str, dict[int, float]]:
     """The KL that each group adds: measured at one width, and in proportion to its error at the others."""
-    if (kls := recall(wave.solutions.folder, "sensitivity")) is None:
+    if (kls := recall(wave.solved.solutions.folder, "sensitivity")) is None:
         kls = wave.measure(WeightSensitivityTask, _groups, wave.opening_rows(rows))
-        remember(wave.solutions.folder, "sensitivity", kls)
+        remember(wave.solved.solutions.folder, "sensitivity", kls)
     losses = {}
     for part in wave.plan.parts:
         for group, members in _groups(part.shard).items():
-            predicted = wave.solved[part.span].solve_log.predicted
+            predicted = wave.solved.shards[part.span].solve_log.predicted
             errors = {bits: sum(predicted[w.at(bits).label] for w in members) for bits in members[0].widths}
             losses[group] = {bits: kls[group] * error / (errors[TYPICAL_BITS] or 1) for bits, error in errors.items()}
     return losses
@@ -51,9 +53,6 @@ class WeightSensitivityTask(SensitivityTask):
 
     def _restored(self, weight: Weight) -> np.ndarray:
         """What a stored candidate amounts to in the float graph, which is not equalized."""
-        from shards.packing import unpacked  # Numba is slow to import
-        from shards.weights.layout import layout
-
         W = unpacked(weight, {part: self.solved_bytes(part, weight.label) for part in layout(weight)})
         for site in self.shard.sites:
             if any(other.name == weight.name for other in site.weights):

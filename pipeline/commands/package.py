@@ -3,6 +3,7 @@
 import click
 
 import pipeline
+from pipeline import units
 
 
 @click.command()
@@ -14,11 +15,12 @@ def package(outputs: tuple[str, ...], archive: str, allow_unvalidated: bool) -> 
 
     An output whose validation failed, or whose files have changed since, is refused with exit status 3.
     """
-    from pipeline import units
+    from pipeline.display import table
 
-    result = pipeline.package(outputs, archive, allow_unvalidated=allow_unvalidated)
+    result, rows = pipeline.package(outputs, archive, allow_unvalidated=allow_unvalidated), []
     for row in result["ranking"]:
         quality = f"KL {row['kl']:.4f}" if row["rank"] else "not validated"
-        click.echo(f"{row['rank'] or '-':>3}  {quality:<13}  {units.size(row['bytes']):>10}  {row['model']}")
+        rows.append([row["model"], str(row["rank"] or "-"), quality, units.size(row["bytes"])])
+    click.echo("\n".join(table(rows)))
     if not result["comparable"]:
         click.echo("These were validated against different models or tokens. `shardquant evaluate` uses the same.")

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 import pipeline
+from pipeline import units
 
 
 @click.command()
@@ -22,8 +23,6 @@ def publish(output: str, repo_id: str, **options: Any) -> None:
     The token is HF_TOKEN, or that of `hf auth login`. An output whose validation failed, or whose files have changed
     since, is refused with exit status 3.
     """
-    from pipeline import units
-
     publication = pipeline.publish(output, repo_id, **options)
     if publication.url:
         click.echo(f"{'Committed' if publication.changed else 'Nothing changed since'} {publication.commit}")

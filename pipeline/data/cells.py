@@ -12,6 +12,7 @@ NUMBERS = re.compile(r"[\[(]*+\s*+(?:[0-9]++(?:\.0*+)?+[\s,;]*+)++[\])]*+")
 WRAPPERS = re.compile(r"\b(?:np\.u?int[0-9]+|tensor|array)\(|,\s*dtype=[\w.]+|\)")  # as NumPy and torch print
 SHORTENED = re.compile(r"\[[\s0-9,]+\.\.\.[\s0-9,]+\].{0,40}")
 OBJECTS = re.compile(r"\s*\[\s*\{\s*[\"']")
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 FEWEST_BARE_IDS = 8  # in a column whose name does not say that it holds ids
 LONGEST_LITERAL = 2**20  # Python's parser takes hundreds of bytes for each character
 
@@ -46,5 +47,7 @@ def parsed(cell: str, where: str) -> Any:
         raise InputError(f"{where} has a list that was shortened with '...' when it was saved. Save it as JSON.")
     if cell.lstrip().startswith("[") and len(cell) <= LONGEST_LITERAL:
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if re.fullmatch(rf"\[[\s,]*(?:(?:{QUOTED})[\s,]*)*\]", cell.strip()):  # NumPy leaves out the commas
+                return [ast.literal_eval(item) for item in re.findall(QUOTED, cell)]
             return ast.literal_eval(cell.strip())
     raise InputError(f"{where} has {cell[:20]!r} where a list belongs, and that is not valid JSON. Correct it.")

@@ -51,8 +51,8 @@ def embedded(samples: Samples, source: Source) -> Samples:
         shape = [dim if isinstance(dim, int) else 0 for dim in value.shape or ()]
         empty[value.name] = np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(value.dtype or onnx.TensorProto.FLOAT))
     ids_input = next((name for name in empty if name and name.endswith("input_ids")), next(iter(empty)))
-    with source.folder.on_disk(embedding.files) as directory, explained("Pass data with an inputs_embeds column."):
-        session = open_session(directory / source.embedding_graph, CPU)
+    with embedding.saved.graphs_on_disk() as (graph,), explained("Pass data with an inputs_embeds column."):
+        session = open_session(graph, CPU)
 
         def with_embeddings(row: np.ndarray) -> np.ndarray:
             ids = token_ids(row)[None].astype(empty[ids_input].dtype)

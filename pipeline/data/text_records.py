@@ -3,9 +3,9 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice, tee
+from itertools import chain, islice, product, tee
 from typing import Any, BinaryIO
 
 from pipeline.data.records import ANSWER, CONTENT, MOST_EMPTY, ROW_LIMIT, Columns, Record, Records, plain, record_of
@@ -14,8 +14,7 @@ from shards.errors import InputError
 DOCUMENT_LIMIT = 256 * 2**20  # bytes in one JSON document, which cannot be streamed
 MOST_VALUES, CONTAINER_COST = 32 * 2**20, 4  # in it; a list or an object takes the memory of several
 TITLE_LINES = 20
-SEPARATORS = (",", ";", "\t", "|")
-NO_SEPARATOR = "\x1f"
+SEPARATORS = ("\x1f", ",", ";", "\t", "|")  # the first is in no text, and so reads a table of one column
 
 
 def text_lines(file: BinaryIO, label: str, limit: int) -> Iterator[str]:
@@ -88,7 +87,7 @@ def read_table(file: BinaryIO, label: str, columns: Columns) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
     lines = text_lines(file, label, ROW_LIMIT)
     opening = list(islice(lines, TITLE_LINES))
-    title_lines, separator, header = _find_header(opening, columns)
+    title_lines, separator, header = find_table(opening, columns.are_among)
     chosen = columns.choose(header, label)
     places, row_length = {role: header.index(name) for role, name in chosen.items()}, 0
 
@@ -121,14 +120,13 @@ def _numbers(cell: str, where: str) -> Any:
     return cell  # its reader refuses it, and names the column
 
 
-def _find_header(opening: list[str], columns: Columns) -> tuple[int, str, list[str]]:
-    """The first line that names the wanted columns, under the separator that makes it do so."""
-    for index, line in enumerate(opening):
-        for separator in (NO_SEPARATOR, *SEPARATORS):
-            with suppress(csv.Error):
-                header = next(csv.reader([line], delimiter=separator))
-                if columns.are_among(header):
-                    return index, separator, header
+def find_table(opening: list[str], begins_it: Callable[[list[str]], bool]) -> tuple[int, str, list[str]]:
+    """The first line whose row begins the table, the separator under which it does, and that row."""
+    for index, separator in product(range(min(len(opening), TITLE_LINES)), SEPARATORS):
+        with suppress(csv.Error):
+            row = next(csv.reader(opening[index:], delimiter=separator, skipinitialspace=True))
+            if begins_it(row):
+                return index, separator, row
     return 0, ",", next(filter(None, csv.reader(opening)), [])
 
 

@@ -89,7 +89,7 @@ def evaluate(
 
     device = Device(job.threads or machine.cores())
     with ExitStack() as downloads:
-        bench = _Bench(models, Progress(quiet), downloads, device, job.accuracy_level or 1)
+        bench = _Bench(models, Progress(quiet), downloads, device, job.qdq_level)
         first, *others = bench.scores(rows, exam)
     return Evaluation(
         shardquant=__version__,
@@ -171,8 +171,7 @@ class _Bench:
         self._threads = device.threads
         self._loaders = []
         for model in models:
-            folder = downloads.enter_context(model.source.folder.on_disk(model.source.files))
-            graphs = [folder / name for name in model.source.graphs]
+            graphs = downloads.enter_context(model.source.saved.graphs_on_disk())
             self._loaders.append(partial(WholeModel.load, graphs, model.feeder, device, qdq_level))
 
     def scores(self, rows: Rows, exam: Exam | None) -> list[Score]:

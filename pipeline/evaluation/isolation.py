@@ -1,70 +1,43 @@
-"""Keep an object in a fresh process, whose memory is then its own, and is all given back.
+"""Keep an object in a fresh process, whose memory is then its own, and is all given back."""
 
-`multiprocessing` would import the caller's script a second time.
-"""
-
-import os
-import pickle
 import signal
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
+import loky  # `multiprocessing` would import the caller's script a second time
+
 from pipeline.errors import JobError
-from shards.errors import InputError
+
+# loky would take a model's growing memory for a leak, and replace its process.
+ENVIRONMENT = {"LOKY_MAX_MEMORY_LEAK_SIZE": str(2**62), "PYTHONSAFEPATH": "1"}
+IGNORING_CTRL_C = {"initializer": signal.signal, "initargs": (signal.SIGINT, signal.SIG_IGN)}  # the parent answers it
+_held: dict[str, Any] = {}  # in that process
 
 
 @contextmanager
 def isolated(make: Callable[[], Any], label: str) -> Iterator[Callable[..., Iterator[Any]]]:
     """Gives `ask(work, *arguments)`, which yields or raises what `work(make(), *arguments)` does. All are pickled."""
-    command, environment = [sys.executable, "-P", "-m", __name__], {"PYTHONPATH": os.pathsep.join(sys.path)}
-    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment)
+    process = loky.ProcessPoolExecutor(1, env=ENVIRONMENT, **IGNORING_CTRL_C)
 
     def ask(work: Callable[..., Iterator[Any]], *arguments: Any) -> Iterator[Any]:
-        assert child.stdin and child.stdout
-        try:
-            pickle.dump((make, work, arguments), child.stdin)
-            child.stdin.flush()
-            while not isinstance(item := pickle.load(child.stdout), StopIteration):
-                if isinstance(item, Exception):
-                    raise item
-                yield item
-        except EOFError, BrokenPipeError, pickle.UnpicklingError:
-            raise JobError(
-                f"The process that ran {label} ended with status {child.wait()}. It may have run out of memory."
-            ) from None
+        process.submit(_begin, make, work, arguments).result()
+        while items := process.submit(_next_item).result():
+            yield from items
 
     try:
         yield ask
+    except loky.BrokenProcessPool:
+        raise JobError(f"The process that ran {label} died. It may have run out of memory.") from None
     finally:
-        child.kill()
-        child.communicate()
+        process.shutdown(kill_workers=True)
 
 
-def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
-    with os.fdopen(os.dup(1), "wb") as channel:
-        os.dup2(2, 1)  # what a library prints must stay out of the channel
-
-        def send(item: Any) -> None:
-            pickle.dump(item, channel)
-            channel.flush()
-
-        try:
-            subject = None
-            while True:  # until the parent ends it
-                make, work, arguments = pickle.load(sys.stdin.buffer)
-                subject = subject or make()
-                for item in work(subject, *arguments):
-                    send(item)
-                send(StopIteration())
-        except InputError as error:
-            send(error)
-        except Exception as error:  # the runtime's own classes cannot be pickled
-            send(JobError(f"{type(error).__name__}: {error}"))
+def _begin(make: Callable[[], Any], work: Callable[..., Iterator[Any]], arguments: tuple[Any, ...]) -> None:
+    _held["subject"] = _held.get("subject") or make()
+    _held["items"] = work(_held["subject"], *arguments)
 
 
-if __name__ == "__main__":
-    _serve()
+def _next_item() -> list[Any]:
+    return list(islice(_held["items"], 1))

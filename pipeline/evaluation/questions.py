@@ -1,8 +1,6 @@
 """Read multiple-choice questions in MMLU's two layouts: CSV files with no header, and the Hub's tables."""
 
-import ast
 import csv
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -12,9 +10,10 @@ from pathlib import PurePosixPath
 from string import ascii_uppercase as LETTERS
 from typing import Any, BinaryIO
 
+from pipeline.data.cells import parsed
 from pipeline.data.datafiles import READERS, find_files, read_file, suffixes
 from pipeline.data.records import ROW_LIMIT, Columns, Record, Records, listed, plain
-from pipeline.data.text_records import SEPARATORS, TITLE_LINES, text_lines
+from pipeline.data.text_records import TITLE_LINES, find_table, text_lines
 from pipeline.redaction import redacted
 from shards.errors import InputError
 
@@ -22,7 +21,6 @@ BARE_COLUMNS = ("question", "a", "b", "c", "d", "answer")
 SPLIT = r"(dev|test|val|validation|(?:auxiliary_)?train)"
 # As in `anatomy_test`, or the Hub's `test-00000-of-00001`.
 SPLIT_IN_NAME = re.compile(rf"(?:^|[_ -]){SPLIT}(?:-\d+-of-\d+.*)?$")
-QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 UNNAMED_SUBJECT = "miscellaneous"
 
 
@@ -110,7 +108,9 @@ def _question(record: Record, where: str) -> Question:
 
 def _choices(record: Record, where: str) -> tuple[str, ...]:
     if "choices" in record:
-        given = _list_in(record["choices"]) if isinstance(record["choices"], str) else record["choices"]
+        given = record["choices"]
+        with suppress(InputError):  # the refusal below says what choices look like
+            given = parsed(given, where) if isinstance(given, str) and given.lstrip().startswith("[") else given
         choices = [_text(choice, where) for choice in given] if isinstance(given, list) else []
     else:
         choices = [_text(record.get(letter), where) for letter in LETTERS.lower()]
@@ -123,16 +123,6 @@ def _choices(record: Record, where: str) -> tuple[str, ...]:
     return tuple(choices)
 
 
-def _list_in(cell: str) -> Any:
-    """A list in a cell, as JSON, Python or NumPy writes one. NumPy leaves out the commas."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    if re.fullmatch(rf"\[[\s,]*(?:(?:{QUOTED})[\s,]*)*\]", cell.strip()):
-        with suppress(SyntaxError, ValueError):
-            return [ast.literal_eval(item) for item in re.findall(QUOTED, cell)]
-    return None
-
-
 def _text(value: Any, where: str) -> str:
     if not isinstance(value, str | int | float | None):
         raise InputError(f"{where} has a {type(value).__name__} where text should be. Correct it.")
@@ -142,7 +132,7 @@ def _text(value: Any, where: str) -> str:
 def _table(file: BinaryIO, label: str, columns: Columns) -> Records:
     lines = text_lines(file, label, ROW_LIMIT)
     opening = list(islice(lines, 10 * TITLE_LINES))  # a question may take many lines
-    separator = max(SEPARATORS, key=lambda separator: _recognised_rows(opening, separator))
+    _, separator, _ = find_table(opening, lambda row: _begins_table(_trimmed(row)))
     header: list[str] = []
     for where, fields in _rows(chain(opening, lines), separator, label):
         if fields == header:  # joined files repeat it
@@ -173,9 +163,8 @@ def _rows(lines: Iterable[str], separator: str, label: str) -> Iterator[tuple[st
             yield f"{label}, line {reader.line_num},", fields
 
 
-def _recognised_rows(lines: list[str], separator: str) -> int:
-    rows = map(_trimmed, csv.reader(lines, delimiter=separator, skipinitialspace=True))
-    return sum(_is_header(fields) or _is_bare_question(fields) for fields in rows)
+def _begins_table(fields: list[str]) -> bool:
+    return len(fields) > 2 and (_is_header(fields) or _is_bare_question(fields))
 
 
 def _trimmed(row: list[str]) -> list[str]:

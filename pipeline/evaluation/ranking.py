@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pydantic import Field
 
 from pipeline import units
-from pipeline.display import printable
+from pipeline.display import table
 from pipeline.report import Section
 
 
@@ -82,10 +82,10 @@ def table_lines(evaluation: Evaluation) -> Iterator[str]:
         "prompt/s": lambda score: _shown(score.prompt_tokens_per_second, ".0f"),
         "decode/s": lambda score: _shown(score.decode_tokens_per_second, ".1f"),
     }
-    yield from _aligned([list(columns), *([cell(score) for cell in columns.values()] for score in scores)])
+    yield from table([list(columns), *([cell(score) for cell in columns.values()] for score in scores)])
     if evaluation.original.choices:
         yield f"\nAccuracy, {evaluation.shots}-shot (and agreement with the float model's answers), by rank"
-        yield from _aligned([["subject", "questions", *map(_place, scores)], *_subject_rows(scores)])
+        yield from table([["subject", "questions", *map(_place, scores)], *_subject_rows(scores)])
     if evaluation.shortened_prompts:
         yield f"{evaluation.shortened_prompts} prompts lost their opening to fit the context; try fewer --shots."
     data = f"{evaluation.tokens:,} tokens; " if evaluation.tokens else ""
@@ -105,10 +105,3 @@ def _place(score: Score) -> str:
 
 def _shown(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
-
-
-def _aligned(rows: list[list[str]]) -> Iterator[str]:
-    rows = [[printable(name), *cells] for name, *cells in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, *cells in rows:
-        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)])

@@ -3,6 +3,7 @@
 import json
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import cached_property
@@ -61,6 +62,20 @@ class WeightFiles:
 
 
 @dataclass(frozen=True)
+class ModelFiles:
+    """A saved model, as a runtime loads it."""
+
+    folder: Folder
+    names: Sequence[str]
+    graphs: Sequence[str]  # those of the names
+
+    @contextmanager
+    def graphs_on_disk(self) -> Iterator[list[Path]]:
+        with self.folder.on_disk(self.names) as directory:
+            yield [directory / name for name in self.graphs]
+
+
+@dataclass(frozen=True)
 class Source:
     folder: Folder
     graphs: dict[str, bytes]  # an encoder comes before its decoder
@@ -100,9 +115,8 @@ class Source:
         return list(self.graphs | self.data_sizes)
 
     @property
-    def whole(self) -> tuple[Folder, list[str], list[str]]:
-        """What it takes to load it: its folder, all its files, and which of those are graphs."""
-        return self.folder, self.files, list(self.graphs)
+    def saved(self) -> ModelFiles:
+        return ModelFiles(self.folder, self.files, list(self.graphs))
 
     @cached_property
     def weights(self) -> WeightFiles:

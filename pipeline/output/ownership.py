@@ -38,13 +38,18 @@ def _content(report: Report) -> bytes:
     return f"{report.model_dump_json(indent=1)}\n".encode()
 
 
+def parse_report(content: bytes, folder: Folder) -> Report:
+    report = Report.model_validate_json(content)
+    if report.format_version > Report.model_fields["format_version"].default:
+        raise InputError(f"{folder.label()} was written by shardquant {report.shardquant}. Upgrade.")
+    return report
+
+
 def own_report(folder: Folder) -> Report | None:
     """None if there is none, or it was edited. Those of releases before 0.4.0 have no seal to tell by."""
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValidationError):
         content = folder.read(REPORT_FILE)
-        report = Report.model_validate_json(content)
-        if report.format_version > Report.model_fields["format_version"].default:
-            raise InputError(f"{folder.label()} was written by shardquant {report.shardquant}. Upgrade.")
+        report = parse_report(content, folder)
         unsealed = content.replace(f'"seal": "{report.seal}"'.encode(), b'"seal": null')
         return report if report.seal in (None, described(unsealed).xxh128) else None
     return None

@@ -17,9 +17,9 @@ from pipeline.report import (
     Validation,
     WeightResult,
 )
-from pipeline.schedules.checkpoints import keyed_settings
+from pipeline.schedules.job_store import keyed_settings
 from pipeline.storage.store import Solution
-from shards.activations.rewrite import ActivationOutcome
+from shards.activations.outcome import ActivationOutcome
 from shards.spec import Shard, SolveLog
 
 IN_BLOCKS = "it is rounded in blocks: it is the head, experts, shared by several activations, or narrower than 8 bits"

@@ -118,7 +118,7 @@ class Naming:
         kept = [entry for entry in options.get("provider_options", []) if provider in entry]
         options["provider_options"] = kept or ([{provider: {}}] if provider else [])
         if self._job.format == "qdq":
-            options["session.qdq_matmulnbits_accuracy_level"] = str(self._job.accuracy_level or 1)
+            options["session.qdq_matmulnbits_accuracy_level"] = str(self._job.qdq_level)
         decoder["filename"] = self.graphs[-1]
 
     def _web_settings(self, files: Collection[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pipeline.planning.mixed_precision import Widths
 from pipeline.planning.naming import file_cap
 from pipeline.workers.resources import Cost
 from shards.activations.calibrated import Calibrated
-from shards.activations.rewrite import ActivationOutcome
+from shards.activations.outcome import ActivationOutcome
 from shards.cutting import Cutter
 from shards.inputs.feeder import Feeder
 from shards.inventory import FloatWeight
@@ -37,6 +37,7 @@ class Plan:
     analysis: Analysis
     parts: list[PlannedShard]
     load: Workload
+    shard_memory: int  # what shards are cut to fit
     float_weights: list[FloatWeight]
     output_bytes: int
     data_files: int
@@ -72,7 +73,7 @@ def make_plan(analysis: Analysis, load: Workload, memory: int, solved: Collectio
     parts = cut(analysis, load, memory, solved, widths, is_sequential)
     foreseen = rewrite(analysis, parts)
     files = min(-(-foreseen.size // file_cap(analysis.job, foreseen.size)), len(foreseen.result_keys))
-    return Plan(analysis, parts, load, foreseen.float_weights, foreseen.size, files)
+    return Plan(analysis, parts, load, memory, foreseen.float_weights, foreseen.size, files)
 
 
 def cut(

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from pipeline.errors import GateError
 from pipeline.models.origin import ORIGIN_FILE
-from pipeline.output.ownership import sealed, unfinished_deliveries
+from pipeline.output.ownership import parse_report, sealed, unfinished_deliveries
 from pipeline.output.page import PAGE_FILE, report_page
 from pipeline.planning.naming import is_graph
 from pipeline.publishing.scrubbing import Scrubber, parts_of
@@ -133,9 +133,6 @@ def _read_report(folder: Folder) -> tuple[bytes, Report]:
         raise InputError(f"{folder.label()} holds no {REPORT_FILE}. Pass the OUTPUT of `shardquant quantize`.")
     stored = folder.read(REPORT_FILE)
     try:
-        report = Report.model_validate_json(stored)
+        return stored, parse_report(stored, folder)
     except ValidationError:
         raise InputError(f"{folder.label(REPORT_FILE)} is not a shardquant report. Quantize the model again.") from None
-    if report.format_version > Report.model_fields["format_version"].default:
-        raise InputError(f"{folder.label()} was written by shardquant {report.shardquant}. Upgrade.")
-    return stored, report

@@ -1,7 +1,8 @@
 """Publish an output to the Hub, with its model card."""
 
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,30 +35,36 @@ class Publication:
     changed: bool = False
 
 
-def prepare(job: Job, quiet: bool) -> Callable[[], Publication]:
-    """Refuse now what would otherwise be refused after hours of work. Returns the step that follows the job."""
-    repo_id, progress = job.publish or "", Progress(quiet)
+def check_publishing(job: Job) -> None:
+    """Refuse now what would otherwise be refused after hours of work."""
     if not job.validate:
         raise InputError(
             "--publish needs validation, which --no-validate turns off. Leave one out, "
             "or run `shardquant publish --allow-unvalidated` afterwards."
         )
     with _own_errors():
-        hub.Repository(repo_id).check_token()
-    # The job has just checked every byte, and data files are checked again as they are sent.
-    return lambda: publish(Release(job.output, allow_unvalidated=False), repo_id, progress)
+        hub.Repository(job.publish or "").check_token()
 
 
 def publish(
-    release: Release,
+    output: str | os.PathLike[str],
     repo_id: str,
-    progress: Progress,
+    *,
     revision: str = "main",
     public: bool = False,
-    dry_run: bool = False,
     base_model: str | None = None,
     license: str | None = None,
+    allow_unvalidated: bool = False,
+    dry_run: bool = False,
+    quiet: bool = False,
 ) -> Publication:
+    """Make the Hub repository `repo_id` hold the model in `output` and its card, in one commit or none.
+
+    Raises `GateError` if the model failed validation, had none or has changed since, `InputError` for an unusable
+    name or token, and `JobError` if storage or the Hub keep failing.
+    """
+    release, progress = Release(os.fspath(output), allow_unvalidated), Progress(quiet)
+    release.check_data()
     given = _given(base_model, license)
     if not re.fullmatch(r"\w[\w./-]*", revision) or ".." in revision:
         raise InputError(f"--revision cannot be {revision!r}. Give a branch's name.")

@@ -1,8 +1,9 @@
 """Put outputs into one zip."""
 
+import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,19 @@ from pipeline.storage.locations import locate
 from shards.errors import InputError
 
 
-def package(outputs: Sequence[str], archive: str, allow_unvalidated: bool) -> dict[str, Any]:
-    folder, name = locate(archive)
+def package(
+    outputs: Iterable[str | os.PathLike[str]], archive: str | os.PathLike[str], *, allow_unvalidated: bool = False
+) -> dict[str, Any]:
+    """Zip the models in `outputs` into `archive`, and return the content of its ranking.json. Raises as `publish`."""
+    folder, name = locate(os.fspath(archive))
     _check_destination(folder, name)
-    if not outputs:
-        raise InputError("A package needs at least one OUTPUT.")
     members: list[Member] = []
     for output in outputs:
-        release = Release(output, allow_unvalidated)
+        release = Release(os.fspath(output), allow_unvalidated)
         large = {name: release.chunks(name) for name in release.data}
         members.append(Member(_free_name(release.folder, members), release.report.model_dump(), release.small, large))
+    if not members:
+        raise InputError("A package needs at least one OUTPUT.")
     # On the destination's own disk, where the finished zip needs only a rename.
     home = folder.nearest_existing if isinstance(folder, LocalFolder) else None
     with tempfile.TemporaryDirectory(prefix=".shardquant-", dir=home) as scratch:

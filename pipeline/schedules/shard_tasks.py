@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from pipeline.models.source import WeightFiles
 from pipeline.storage.store import Lane, Scratch, Solutions
@@ -44,7 +45,7 @@ class ForwardTask(Task):
         for lane in self.inputs:
             lane.discard(self.span.start)
 
-    def run(self, context: Context) -> None:
+    def run(self, context: Context) -> Any:
         self.forward(Reader(self.weights.folder), context)
 
     def forward(self, reader: Reader, context: Context) -> Observers:

@@ -3,27 +3,27 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from algorithms.compute.tiles import tiles
 from algorithms.grids.grid import Quantized
+from algorithms.solver.fitting import as_stored
 from algorithms.statistics.hessian import Hessian
 from pipeline.models.source import WeightFiles
 from pipeline.storage.folders import Folder
 from pipeline.storage.store import Lane, Scratch, Solutions
 from pipeline.workers.context import Context
 from pipeline.workers.scheduler import Task
+from shards import solving
 from shards.inputs.feeder import Batch, Feeder, row_lengths
 from shards.observers import check_statistics, track_peaks
 from shards.readahead import ahead
 from shards.runtime import Runner
+from shards.solving import ColumnGains, Matrices, SiteResults, Solved
 from shards.spec import Shard, Site, SolveLog, Step, Weight
 from shards.tensors import Reader
-
-if TYPE_CHECKING:
-    from shards.solving import ColumnGains, Matrices, SiteResults, Solved
+from shards.weights.sequential_stats import DriftObserver
 
 Tile = tuple[str, slice]  # some of a weight's columns
 
@@ -62,8 +62,6 @@ class MeasureTask(Task):
     share: range
 
     def run(self, context: Context) -> SolveLog:
-        from shards.weights.sequential_stats import DriftObserver  # Numba is slow to import
-
         inputs, solve_log, device = self.inputs, SolveLog(), context.device
         step, reader, shard = inputs.step, Reader(inputs.weights), inputs.step.shard
         gives = shard.gives if inputs.hands_on else ()
@@ -112,8 +110,6 @@ class SolveTilesTask(Task):
         return solve_log
 
     def _solve(self, site: Site, own: Sequence[Tile], solve_log: SolveLog, context: Context) -> None:
-        from shards import solving
-
         scratch, device, hessian = self.inputs.scratch, context.device, Hessian(site.k, context.device)
         for share in self.shares:
             hessian.merge(scratch.get(("hessian", site.activation, share.start)))
@@ -144,8 +140,6 @@ class GuardTask(Task):
     unsolved: Collection[str]
 
     def run(self, context: Context) -> SolveLog:
-        from shards import solving
-
         inputs, solve_log = self.inputs, SolveLog()
         for site in inputs.step.shard.sites:
             matrices = solving.read_matrices(site, Reader(inputs.weights))
@@ -195,9 +189,6 @@ class FinishTask(Task):
     solutions: Solutions
 
     def run(self, context: Context) -> None:
-        from algorithms.solver.fitting import as_stored
-        from shards import solving
-
         solve_log = SolveLog(seconds=self.solve_log.seconds)
         solve_log.update(self.solve_log)
 
@@ -224,8 +215,6 @@ def _tiles_of(site: Site, tiles: Sequence[Tile]) -> list[Tile]:
 
 
 def _stored(site: Site, solved: Scratch) -> Solved:
-    from shards.solving import Solved
-
     gains, *parts = solved.get(site.activation)
     return Solved(
         gains, {weight.name: Quantized(*parts[3 * at : 3 * at + 3]) for at, weight in enumerate(site.weights)}

@@ -168,13 +168,14 @@ class LocalFolder(Folder):
 
     def listing(self, deep: bool = False) -> dict[str, int]:
         sizes = {}
-        for root, _, names in os.walk(self.path):
-            for name in names:
-                relative = Path(root, name).relative_to(self.path).as_posix()
-                if (size := self.size(relative)) is not None:
-                    sizes[relative] = size
-            if not deep:
-                break
+        with suppress(OSError), os.scandir(self.path) as entries:
+            for entry in entries:
+                with suppress(OSError):  # it may be gone by now
+                    if entry.is_file():
+                        sizes[entry.name] = entry.stat().st_size
+                    elif deep and entry.is_dir(follow_symlinks=False):
+                        inner = (self / entry.name).listing(deep=True)
+                        sizes |= {f"{entry.name}/{name}": size for name, size in inner.items()}
         return sizes
 
     def subfolders(self) -> list[str]:

@@ -1,8 +1,6 @@
 """A folder behind any fsspec URL, with limited retries."""
 
-import io
 import posixpath
-import random
 import re
 import tempfile
 import time
@@ -17,6 +15,7 @@ from typing import Any, BinaryIO
 
 import fsspec
 import numpy as np
+import tenacity
 
 from algorithms.compute.tiles import tiles
 from pipeline.errors import JobError
@@ -28,6 +27,7 @@ ATTEMPTS = 6
 FIRST_PAUSE = 0.25
 PART = 16 * 2**20
 PARTS_IN_FLIGHT = 4
+READ_AHEAD = 2**20
 MOST_PARTS = 10_000  # of an upload to S3
 VERSION_KEYS = (
     "ETag",
@@ -110,7 +110,7 @@ class RemoteFolder(Folder):
 
     def fingerprint(self, name: str) -> str:
         seen = self.quick_digest(name)
-        # With nothing to tell versions apart, no checkpoint may be reused.
+        # With nothing to tell versions apart, nothing in the work store may be reused.
         return f"{seen} {_process_token()}" if seen.endswith(" None") else seen
 
     def quick_digest(self, name: str) -> str:
@@ -137,7 +137,7 @@ class RemoteFolder(Folder):
         return content
 
     def open(self, name: str) -> BinaryIO:
-        return io.BufferedReader(_RangeFile(self, name, self.size(name) or 0), 2**16)
+        return _RetriedFile(self, name, block_size=READ_AHEAD, size=self.size(name) or 0)
 
     def remove(self, names: Iterable[str]) -> None:
         def remove_one(name: str) -> None:
@@ -194,20 +194,23 @@ class RemoteFolder(Folder):
         return posixpath.join(self.path, posixpath.normpath(name)) if name else self.path
 
     def _call[Result](self, name: str, request: Callable[[], Result]) -> Result:
-        for attempt in range(ATTEMPTS):
-            try:
-                return request()
-            except FileNotFoundError:
-                raise
-            except Exception as error:  # each store and HTTP client has its own classes
-                cause = redacted(f"{type(error).__name__}: {error}").rstrip(".")
-                if _is_refusal(error):
-                    remedy = "Check this machine's credentials and what they allow."
-                    raise InputError(f"Access to {self.label(name)} was refused ({cause}). {remedy}") from None
-            if attempt + 1 < ATTEMPTS:
-                time.sleep(FIRST_PAUSE * 2**attempt * random.uniform(0.5, 1))
+        pauses = tenacity.wait_exponential(FIRST_PAUSE) + tenacity.wait_random(0, FIRST_PAUSE)
+        stop, retry = tenacity.stop_after_attempt(ATTEMPTS), tenacity.retry_if_exception(_may_pass)
+        try:
+            return tenacity.Retrying(stop=stop, wait=pauses, retry=retry, reraise=True)(request)
+        except FileNotFoundError:
+            raise
+        except Exception as error:  # each store and HTTP client has its own classes
+            cause = redacted(f"{type(error).__name__}: {error}").rstrip(".")
+            if _is_refusal(error):
+                remedy = "Check this machine's credentials and what they allow."
+                raise InputError(f"Access to {self.label(name)} was refused ({cause}). {remedy}") from None
         message = f"{self.label(name)} failed {ATTEMPTS} times ({cause}). Run the same command again to resume."
         raise JobError(message) from OSError(cause)
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, FileNotFoundError) and not _is_refusal(error)
 
 
 def _is_refusal(error: Exception) -> bool:
@@ -220,32 +223,8 @@ def _process_token() -> int:
     return time.time_ns()
 
 
-class _RangeFile(io.RawIOBase):
-    """A seekable file whose every read is retried. It fetches ahead only as far as it has been read in order."""
+class _RetriedFile(fsspec.spec.AbstractBufferedFile):
+    """A seekable file whose every read is retried."""
 
-    def __init__(self, folder: Folder, name: str, size: int) -> None:
-        self._folder, self._name, self._size, self._position = folder, name, size, 0
-        self._run_start, self._start, self._fetched = 0, 0, np.zeros(0, np.uint8)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
-        end = self._start + len(self._fetched)
-        if not self._start <= self._position < end:
-            self._run_start = self._run_start if self._position == end else self._position
-            length = min(max(len(buffer), min(self._position - self._run_start, PART)), self._size - self._position)
-            self._start, self._fetched = self._position, self._folder.read_range(self._name, self._position, length)
-        piece = self._fetched[self._position - self._start :][: len(buffer)]
-        buffer[: len(piece)] = piece.data
-        self._position += len(piece)
-        return len(piece)
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return bytes(self.fs.read_range(self.path, start, min(end, self.size) - start))

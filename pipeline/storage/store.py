@@ -1,4 +1,4 @@
-"""The work store: checkpoints, each under a key made from everything that it depends on."""
+"""The work store: solved shards and lanes, each under a key that is made from everything that it depends on."""
 
 import io
 import json
@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -166,6 +167,21 @@ class Solutions(TensorFiles):
             self.folder.remove([_marker(range(int(shard[1]), int(shard[2])))])
 
 
+@dataclass(frozen=True)
+class SolvedModel:
+    """A model's solved shards, and where they are stored."""
+
+    solutions: Solutions
+    shards: dict[range, Solution]
+
+    @cached_property
+    def log(self) -> SolveLog:
+        log = SolveLog()
+        for solution in self.shards.values():
+            log.update(solution.solve_log)
+        return log
+
+
 def remember(folder: Folder, name: str, content: Any) -> None:
     """Store it as sealed JSON."""
     folder.write(name, _sealed(json.dumps(content).encode()))
@@ -180,7 +196,7 @@ def recall(folder: Folder, name: str) -> Any:
 
 
 def _sealed(content: bytes | memoryview) -> list[bytes | memoryview]:
-    """Checkpoints are not flushed to disk, so a power cut can leave one damaged."""
+    """Stored files are not flushed to disk, so a power cut can leave one damaged."""
     return [content, xxhash.xxh3_64_digest(content)]
 
 
@@ -230,7 +246,7 @@ class WorkStore:
             (self.root / name).remove_all()
 
     def clear(self) -> int:
-        """Remove every checkpoint, and return their size."""
+        """Remove all that is stored, and return its size."""
         size = sum(self.root.listing(deep=True).values())
         self.root.remove_all()
         self.home.remove_if_empty()

@@ -9,7 +9,7 @@ from typing import Any
 from algorithms.metrics.divergence import Divergence
 from algorithms.metrics.fidelity import Fidelity
 from pipeline.models.source import WeightFiles
-from pipeline.output.stitched import Stitched
+from pipeline.output.stitch import Stitched
 from pipeline.planning import costs
 from pipeline.schedules.shard_tasks import ForwardTask
 from pipeline.schedules.wave import LaneInput
@@ -79,9 +79,9 @@ def compare_rows(reference: LaneInput, stitched: Stitched, executor: Executor, t
     """As `compare_with`, for each row in turn."""
     plan = stitched.plan
     *body, head = plan.parts
-    extractor = Extractor(stitched.view, stitched.qdq_level, plan.feeder.selections)
+    extractor = Extractor(stitched.view, plan.analysis.job.qdq_level, plan.feeder.selections)
     # A lane of its own, so that it cannot read a batch that a lost worker wrote late for an earlier model.
-    lane = Lane(stitched.folder / "activations" / uuid.uuid4().hex, reference.lane.batches)
+    lane = Lane(stitched.saved.folder / "activations" / uuid.uuid4().hex, reference.lane.batches)
     lane.fill(reference.batches)
 
     def quantized(shard: Shard) -> Program:
@@ -97,7 +97,7 @@ def compare_rows(reference: LaneInput, stitched: Stitched, executor: Executor, t
                 cost=replace(cost, memory=min(cost.memory, plan.worker_bytes)),
                 span=part.span,
                 shard=shard,
-                weights=WeightFiles(stitched.data_folder),
+                weights=WeightFiles(stitched.folder),
                 feeder=stitched.feeder,
                 lanes=[lane],
                 quantized=True,
@@ -105,7 +105,7 @@ def compare_rows(reference: LaneInput, stitched: Stitched, executor: Executor, t
         )
     heads = (
         Head(head.shard.program, plan.feeder, stitched.source.folder, reference.lane),
-        Head(quantized(head.shard), stitched.feeder, stitched.data_folder, lane),
+        Head(quantized(head.shard), stitched.feeder, stitched.folder, lane),
     )
     for share, cost in costs.comparison_shares(head.shard, plan.load, lane.batches, len(executor.pool.workers())):
         tasks.append(CompareTask("the head", cost, head.span, *heads, share))

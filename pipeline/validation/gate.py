@@ -12,13 +12,13 @@ from algorithms.metrics.fidelity import Fidelity
 from pipeline.data.samples import GateSet, Samples, count_tokens
 from pipeline.job import Job
 from pipeline.models.source import TOKENIZER_FILE
-from pipeline.output.stitched import Stitched
+from pipeline.output.stitch import Stitched
 from pipeline.report import Outputs, Predictions, ShardCheck, Validation, finite
 from pipeline.schedules.wave import LaneInput
 from pipeline.validation import verdict
 from pipeline.validation.comparison import compare_rows
 from pipeline.validation.verdict import Judged
-from pipeline.validation.whole_checks import WholeCheck, check_whole, float_steps
+from pipeline.validation.whole_checks import WholeCheck, WholeChecker
 from pipeline.workers import machine
 from pipeline.workers.executor import Executor
 
@@ -30,7 +30,8 @@ def validate(
 ) -> Validation:
     """`checks` are those of its shards, and `reference` has the float model's hidden states."""
     results = compare_rows(reference, stitched, executor, "Validating")
-    whole = check_whole(stitched, samples.gate, executor)
+    checker = WholeChecker(stitched, samples.gate, executor)
+    whole = checker.check()
     if not stitched.feeder.predicts_tokens:
         total = sum(results, Fidelity())
         too_poor = verdict.on_outputs(job, stitched.feeder.output, total, whole.other_outputs)
@@ -41,7 +42,7 @@ def validate(
         figures = dict(_predictions(verdict.deciding(sets))) | {"sets": list(map(_predictions, sets))}
     failure = verdict.on_shards(checks) or too_poor
     if failure is None and verdict.steps_differ(whole.steps):
-        failure = verdict.on_steps(job, whole.steps, float_steps(stitched, samples.gate, executor))
+        failure = verdict.on_steps(job, whole.steps, checker.float_steps())
     return _validation(failure, whole, shard_checks=checks, **figures)
 
 

@@ -36,8 +36,7 @@ class Prompts:
         except InputError:
             return
 
-    def generations(self, original: Sequence[list[int]], quantized: Sequence[list[int]]) -> list[Generation]:
-        """Either list of continuations may be empty."""
+    def generations(self, original: Sequence[list[int]] | None, quantized: Sequence[list[int]]) -> list[Generation]:
         return [
             Generation(
                 prompt=PROMPTS[index],

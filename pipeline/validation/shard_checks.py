@@ -1,23 +1,23 @@
 """The gate's first check: each stitched shard must be what its solve made, whatever its width."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pipeline.output.stitched import Stitched
+from pipeline.output.stitch import Stitched
 from pipeline.planning import costs
 from pipeline.planning.plan import PlannedShard
 from pipeline.report import ShardCheck, finite
 from pipeline.storage.folders import Folder
-from pipeline.storage.store import Solution, Solutions
+from pipeline.storage.store import Solutions, SolvedModel
 from pipeline.workers.context import Context
 from pipeline.workers.executor import Executor
 from pipeline.workers.scheduler import Task
 from shards.graph import onnx_graph
 from shards.graph.subgraph import Extractor
 from shards.inference.weight_probes import Probe, is_copy
-from shards.spec import result_key
+from shards.spec import FLOAT_RESPONSE, result_key
 from shards.tensors import Reader, TensorRef
 from shards.weights.layout import layout
 
@@ -47,16 +47,14 @@ class CheckTask(Task):
         )
 
 
-def check_shards(
-    stitched: Stitched, solutions: Solutions, solved: Mapping[range, Solution], executor: Executor
-) -> list[ShardCheck]:
+def check_shards(stitched: Stitched, solved: SolvedModel, executor: Executor) -> list[ShardCheck]:
     plan, extractor, initializers = stitched.plan, Extractor(stitched.view), stitched.view.graph.initializers
 
     def task_for(number: int, part: PlannedShard) -> CheckTask:
-        tensors, predicted = solved[part.span].tensors, solved[part.span].solve_log.predicted
+        tensors, predicted = solved.shards[part.span].tensors, solved.shards[part.span].solve_log.predicted
         weights = [weight for weight in part.shard.weights if not weight.experts and weight.label in predicted]
         probes = [
-            Probe(w, extractor.extract(w.ends[:1], w.ends[1:]), tensors[result_key("witness", w.label)])
+            Probe(w, extractor.extract(w.ends[:1], w.ends[1:]), tensors[result_key(FLOAT_RESPONSE, w.label)])
             for w in weights
         ]
         unprobed = tensors.keys() - {result_key(name, weight.label) for weight in weights for name in layout(weight)}
@@ -73,8 +71,8 @@ def check_shards(
             probes=probes,
             predicted=[predicted[weight.label] for weight in weights],
             copies=copies,
-            stitched=stitched.data_folder,
-            solutions=solutions,
+            stitched=stitched.folder,
+            solutions=solved.solutions,
         )
 
     parts = (part for part in plan.parts if part.shard.weights)

@@ -1,8 +1,10 @@
 """The gate's last check: what shows only when the model runs from end to end, such as steps on its cache."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -10,19 +12,17 @@ import onnx_ir as ir
 from algorithms.metrics.divergence import Divergence
 from algorithms.metrics.fidelity import Fidelity, compare_outputs
 from pipeline.data.samples import Rows
-from pipeline.output.stitched import Stitched
+from pipeline.output.stitch import Stitched
 from pipeline.planning import costs
 from pipeline.report import Generation
 from pipeline.validation.prompts import Prompts
-from pipeline.validation.whole_tasks import ChainedModel, DecodeTask, Model, OutputsTask, PromptsTask, SavedModel
+from pipeline.validation.whole_tasks import ChainedModel, SavedModel, WholeModelTask, continuations, decode, run_samples
 from pipeline.workers.executor import Executor
-from pipeline.workers.resources import Cost
 from shards.inference.chained_model import Chain
+from shards.inference.whole_model import WholeModel
 
 LARGEST_FLOAT_SAMPLED = 2**30  # a larger float model is not loaded just to show its continuations
 SAMPLES = 4
-Outputs = Sequence[Mapping[str, np.ndarray]]  # for each sample
-Results = tuple[Divergence, list[Generation], dict[str, Fidelity]]  # as in a `WholeCheck`
 
 
 @dataclass(frozen=True)
@@ -33,86 +33,75 @@ class WholeCheck:
     other_outputs: dict[str, Fidelity] = field(default_factory=dict)  # the wave follows only the main one
 
 
-def check_whole(stitched: Stitched, rows: Rows, executor: Executor) -> WholeCheck:
-    cost, model = _quantized(stitched, executor)
-    check = _check_decoding if stitched.feeder.predicts_tokens else _check_outputs
-    steps, generations, others = check(stitched, cost, model, rows, executor)
-    note = "cached steps against a full pass" if steps.tokens else "ran from end to end, with no cache to step with"
-    if isinstance(model, ChainedModel):
-        note += ", shard by shard on an fp32 copy" if stitched.is_bf16 else ", shard by shard"
-    return WholeCheck(note, steps, generations, others)
+@dataclass(frozen=True)
+class WholeChecker:
+    stitched: Stitched
+    rows: Rows
+    executor: Executor
 
+    @cached_property
+    def memory(self) -> int:
+        largest = max((worker.memory for worker in self.executor.pool.workers()), default=self.executor.memory)
+        return min(self.executor.memory, largest)
 
-def float_steps(stitched: Stitched, rows: Rows, executor: Executor) -> Divergence:
-    """The float model's own steps, to tell whose fault it is when the quantized model's differ."""
-    cost, model = _original(stitched, executor)
-    task: DecodeTask | OutputsTask
-    if not stitched.feeder.predicts_tokens:
-        task = OutputsTask("the float model", cost, model, _few(rows))
-    else:
-        task = DecodeTask("the float model", cost, model, max(rows, key=len), [])
-    ((steps, _),) = executor.run("Decoding", [task])
-    return steps
+    def check(self) -> WholeCheck:
+        return self._check_decoding() if self.stitched.feeder.predicts_tokens else self._check_outputs()
 
+    def float_steps(self) -> Divergence:
+        """The float model's own steps, to tell whose fault it is when the quantized model's differ."""
+        ((steps, _),) = self.executor.run("Decoding", [self._task(self._stepping([]), is_float=True)])
+        return steps
 
-def _check_decoding(stitched: Stitched, cost: Cost, model: Model, rows: Rows, executor: Executor) -> Results:
-    prompts, float_bytes = Prompts(stitched.source, stitched.feeder), stitched.source.size
-    # Continuations only illustrate, and shard by shard each of their tokens would read the whole model.
-    prompted = prompts.rows if isinstance(model, SavedModel) else []
-    tasks: list[DecodeTask | PromptsTask] = [DecodeTask("the whole model", cost, model, max(rows, key=len), prompted)]
-    if prompted and float_bytes <= LARGEST_FLOAT_SAMPLED and _loads_whole(stitched, float_bytes, executor):
-        tasks.append(PromptsTask("the float model", *_original(stitched, executor), prompted))
-    (steps, quantized), *original = executor.run("Decoding", tasks)
-    return steps, prompts.generations(original[0] if original else [], quantized), {}
+    def _check_decoding(self) -> WholeCheck:
+        prompts, float_bytes = Prompts(self.stitched.source, self.stitched.feeder), self.stitched.source.size
+        # Continuations only illustrate, and shard by shard each of their tokens would read the whole model.
+        prompted = prompts.rows if self._loads_whole(self.stitched.rewritten.size) else []
+        tasks = [self._task(self._stepping(prompted))]
+        if prompted and float_bytes <= LARGEST_FLOAT_SAMPLED and self._loads_whole(float_bytes):
+            tasks.append(replace(self._task(partial(continuations, prompted), is_float=True), is_optional=True))
+        (steps, quantized), *original = self.executor.run("Decoding", tasks)
+        return WholeCheck(self._note(steps), steps, prompts.generations(original[0] if original else None, quantized))
 
+    def _check_outputs(self) -> WholeCheck:
+        feeder, tasks = self.stitched.feeder, [self._task(self._stepping([]))]
+        if len(self.stitched.view.graph.outputs) > 1 + len(feeder.caches):
+            tasks.append(self._task(self._stepping([]), is_float=True))
+        (steps, actual), *original = self.executor.run("Loading", tasks)
+        others = defaultdict[str, Fidelity](Fidelity)
+        for _, expected in original:
+            for reference, found in zip(expected, actual, strict=True):
+                for name in sorted(reference.keys() - {feeder.output}):
+                    others[name] += compare_outputs(name, reference[name], found[name])
+        return WholeCheck(self._note(steps), steps, other_outputs=dict(others))
 
-def _check_outputs(stitched: Stitched, cost: Cost, model: Model, rows: Rows, executor: Executor) -> Results:
-    tasks = [OutputsTask("the whole model", cost, model, _few(rows))]
-    if len(stitched.view.graph.outputs) > 1 + len(stitched.feeder.caches):
-        tasks.append(OutputsTask("the float model", *_original(stitched, executor), _few(rows)))
-    (steps, actual), *original = executor.run("Loading", tasks)
-    others = {}
-    if original:
-        _, expected = original[0]
-        others = _compare_others(expected, actual, stitched.feeder.output)
-    return steps, [], others
+    def _stepping(self, prompts: Sequence[np.ndarray]) -> Callable[[WholeModel], Any]:
+        """The work whose first result is how far cached steps are from a full pass."""
+        if self.stitched.feeder.predicts_tokens:
+            return partial(decode, max(self.rows, key=len), prompts)
+        return partial(run_samples, [np.asarray(example)[None] for example in self.rows[:SAMPLES]])
 
+    def _task(self, work: Callable[[WholeModel], Any], is_float: bool = False) -> WholeModelTask:
+        plan, qdq_level = self.stitched.plan, self.stitched.plan.analysis.job.qdq_level
+        model = self.stitched.source if is_float else self.stitched
+        label, feeder = ("the float model", plan.feeder) if is_float else ("the whole model", self.stitched.feeder)
+        size = model.size if is_float else self.stitched.rewritten.size
+        if self._loads_whole(size):
+            return WholeModelTask(label, costs.whole_model_cost(size), SavedModel(model.saved, feeder, qdq_level), work)
+        shard_bytes = costs.chained_shard_bytes(plan.worker_bytes)
+        chains = [Chain.of(graph, shard_bytes, qdq_level) for graph in model.load()]
+        cost = costs.chained_model_cost(size, plan.worker_bytes)
+        return WholeModelTask(label, cost, ChainedModel(model.folder, chains, feeder), work)
 
-def _few(rows: Rows) -> list[np.ndarray]:
-    return [np.asarray(example)[None] for example in rows[:SAMPLES]]
+    def _note(self, steps: Divergence) -> str:
+        note = "cached steps against a full pass" if steps.tokens else "ran from end to end, with no cache to step with"
+        if self._loads_whole(self.stitched.rewritten.size):
+            return note
+        return f"{note}, shard by shard on an fp32 copy" if self._is_bf16 else f"{note}, shard by shard"
 
+    def _loads_whole(self, model_bytes: int) -> bool:
+        """A CPU has no bf16 kernels, and only shards are turned into fp32."""
+        return not self._is_bf16 and costs.whole_model_cost(model_bytes).memory <= self.memory
 
-def _compare_others(expected: Outputs, actual: Outputs, main: str) -> dict[str, Fidelity]:
-    totals = defaultdict[str, Fidelity](Fidelity)
-    for reference, found in zip(expected, actual, strict=True):
-        for name in sorted(reference.keys() - {main}):
-            totals[name] += compare_outputs(name, reference[name], found[name])
-    return dict(totals)
-
-
-def _quantized(stitched: Stitched, executor: Executor) -> tuple[Cost, Model]:
-    size = stitched.rewritten.size
-    if _loads_whole(stitched, size, executor):
-        return costs.whole_model_cost(size), SavedModel(*stitched.whole, stitched.feeder, stitched.qdq_level)
-    chains = _chains(stitched, stitched.load)
-    cost = costs.chained_model_cost(size, stitched.plan.worker_bytes)
-    return cost, ChainedModel(stitched.data_folder, chains, stitched.feeder)
-
-
-def _original(stitched: Stitched, executor: Executor) -> tuple[Cost, Model]:
-    source, feeder = stitched.source, stitched.plan.feeder
-    if _loads_whole(stitched, source.size, executor):
-        return costs.whole_model_cost(source.size), SavedModel(*source.whole, feeder, stitched.qdq_level)
-    cost = costs.chained_model_cost(source.size, stitched.plan.worker_bytes)
-    return cost, ChainedModel(source.folder, _chains(stitched, source.load), feeder)
-
-
-def _chains(stitched: Stitched, load: Callable[[], list[ir.Model]]) -> list[Chain]:
-    shard_bytes = costs.chained_shard_bytes(stitched.plan.worker_bytes)
-    return [Chain.of(*copies, shard_bytes, stitched.qdq_level) for copies in zip(load(), load(), strict=True)]
-
-
-def _loads_whole(stitched: Stitched, model_bytes: int, executor: Executor) -> bool:
-    """A CPU has no bf16 kernels, and only shards are turned into fp32."""
-    largest = max((worker.memory for worker in executor.pool.workers()), default=executor.memory)
-    return not stitched.is_bf16 and costs.whole_model_cost(model_bytes).memory <= min(executor.memory, largest)
+    @property
+    def _is_bf16(self) -> bool:
+        return self.stitched.plan.analysis.inventory.float_type == ir.DataType.BFLOAT16

@@ -45,7 +45,7 @@ class WorkerActor:
 
     def prepare(self) -> tuple[float, float]:
         """The speed of the cores and of the GPU. Measuring the GPU's proves that CuPy and the runtime both reach it."""
-        import shards.solving  # noqa: F401  (now, while other workers start too, and not while they wait on this one)
+        import algorithms.compute.kernels  # noqa: F401  (now, while other workers start too, and not while they wait on this one)
 
         if self._gpu:
             self._device = machine.open_gpu(self._threads)

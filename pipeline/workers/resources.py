@@ -24,7 +24,7 @@ class WorkerPolicy:
     use_gpus: bool = True
 
     def threads_on(self, node: Node, started_elsewhere: int = 0) -> list[int]:
-        """The thread count of each worker on `node`, when other nodes already have `hired`."""
+        """The thread count of each worker on `node`, given how many the other nodes have."""
         if node.gpus and self.use_gpus:
             count = min(node.gpus, node.cores)
         elif self.threads:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from itertools import chain
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +12,7 @@ from shards.activations.node_selection import Selection
 from shards.activations.operator_table import OPERATORS, bias_of, has_role, label_of, names_of, operands_of
 from shards.graph.onnx_graph import constant_behind, name_of, reference_to
 from shards.spec import SolveLog, Weight, result_key
-from shards.stitching import Origins, Piece
+from shards.stitching import Origins
 from shards.tensors import TensorRef
 from shards.weights.overrides import Override
 
@@ -68,9 +67,10 @@ class RangeLookup:
         if self.calibrated is None:
             return np.ones(shape, np.float32)
         if weight.name not in self._scales:
-            piece = Piece(self.calibrated.tensors[result_key("scales", weight.label)], offset=0, narrowed=False)
-            chunks = chain.from_iterable(self.calibrated.origins.contents([piece]))  # which checks their digest
-            self._scales[weight.name] = np.frombuffer(b"".join(chunks), np.float32).reshape(shape)
+            content = self.calibrated.origins.solutions.checked(
+                self.calibrated.tensors[result_key("scales", weight.label)]
+            )
+            self._scales[weight.name] = content.view(np.float32).reshape(shape)
         return self._scales[weight.name]
 
     def is_vector(self, bias: ir.Value | None, weight: Weight) -> bool:

@@ -7,7 +7,7 @@ import onnx
 
 from shards.activations.config import ActivationConfig
 from shards.activations.operator_table import OPERATORS
-from shards.activations.rewrite import ActivationOutcome
+from shards.activations.outcome import ActivationOutcome
 from shards.spec import Program, Shard, Weight
 
 FLOAT_OUTPUTS = ("MatMul", "Gemm", "Attention")  # their integer kernels need not round what they give

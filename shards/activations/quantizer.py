@@ -1,6 +1,7 @@
 """The kind of method that quantizes activations too. Weights that meet none are left to the blocks of its base."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,20 +11,24 @@ from algorithms.compute.device import Device
 from algorithms.grids.balancing import Moments
 from algorithms.methods.smoothquant import Channels
 from algorithms.statistics.histogram import Histogram
+from shards.activations import linear_weights
 from shards.activations.calibrated import Calibrated, RangeLookup
 from shards.activations.config import ActivationConfig
+from shards.activations.integer_nodes import IntegerRewriter
 from shards.activations.node_selection import Selection
 from shards.activations.operator_table import fits_qattention, has_role, names_of
-from shards.activations.rewrite import ActivationOutcome, linear_weights_of, rewrite_activations
+from shards.activations.outcome import ActivationOutcome
+from shards.errors import InputError
 from shards.graph.editor import CONTRIB
 from shards.graph.onnx_graph import constant_behind, name_of
 from shards.graph.weight_uses import OtherProducts, Use, has_one_activation
-from shards.inventory import Inventory
+from shards.inventory import FloatWeight, Inventory
 from shards.observers import Observers
 from shards.passes import opsets
 from shards.rewriting import Draft
 from shards.spec import Shard, SolveLog, Weight
 from shards.tensors import Reader
+from shards.views import ENCODER
 from shards.weights.quantizer import Quantizer
 
 
@@ -78,7 +83,7 @@ class ActivationQuantizer(Quantizer):
     def ranged(self, view: ir.Graph, inventory: Inventory) -> dict[str, ir.Node]:
         if not self.config.is_static:
             return {}
-        weights = linear_weights_of((use for use in inventory.uses if use.activation is not None), inventory)
+        weights = _linear_weights_of((use for use in inventory.uses if use.activation is not None), inventory)
         selection = Selection(view, self.config, weights, RangeLookup(self.config, self.overrides, weights).obstacle)
         return {name_of(value): node for node, value in reversed(list(selection.ranged()))}
 
@@ -90,12 +95,44 @@ class ActivationQuantizer(Quantizer):
     def solve(
         self, shard: Shard, observers: Observers, reader: Reader, device: Device, solve_log: SolveLog
     ) -> Iterator[tuple[str, np.ndarray]]:
-        from shards.activations import linear_weights  # Numba is slow to import
-
         return linear_weights.solve(shard, self.config, observers, reader, device.threads, solve_log)
 
     def rewrite(
         self, drafts: Sequence[Draft], inventory: Inventory, shards: Sequence[Shard], calibrated: Calibrated | None
     ) -> ActivationOutcome:
         super().rewrite(drafts, inventory, shards, calibrated)
-        return rewrite_activations(drafts, inventory, self.config, self.overrides, calibrated)
+        config = self.config
+        outcome, looked_up = ActivationOutcome(config), set[str]()
+        for draft in drafts:
+            prefix = "" if draft is drafts[-1] else ENCODER  # keeps an encoder's nodes apart from its decoder's
+            uses = [use for group in draft.uses.values() for use in group]
+            products = _linear_weights_of((use for use in uses if use.activation is not None), inventory)
+            lookups = _linear_weights_of((use for use in uses if use.activation is None), inventory)
+            looked_up |= {weight.name for weight in lookups.values()}
+            ranges = RangeLookup(config, self.overrides, products, calibrated, prefix)
+            selection = Selection(draft.editor.model.graph, config, products, ranges.obstacle)
+            outcome.record(selection, products, prefix)
+            IntegerRewriter(
+                draft.editor, selection, ranges, lookups, inventory.float_type or ir.DataType.FLOAT
+            ).rewrite()
+
+        # A smoothed weight stays quantized beside a float activation.
+        unused = () if config.smooths else outcome.reasons.keys() - outcome.integer_weights - looked_up
+        for name, weight in inventory.weights.items():
+            if name in unused:
+                shape = weight.kernel or weight.tensor.shape
+                outcome.float_weights[name] = FloatWeight(name, shape, weight.tensor.nbytes, outcome.reasons[name])
+        if len(unused) == len(inventory.weights) and not (calibrated and calibrated.floats):
+            name, reason = next(iter(outcome.reasons.items()))
+            raise InputError(
+                f"No weight can be quantized ({name!r} stays float: {reason}). Check the settings and data."
+            )
+        layers = [use for use in inventory.uses if use.activation is not None and use != inventory.head]
+        sizes = [(math.prod(use.shape), use.matrix.name in outcome.integer_weights) for use in layers]
+        outcome.share = sum(size for size, is_integer in sizes if is_integer) / max(1, sum(size for size, _ in sizes))
+        return outcome
+
+
+def _linear_weights_of(uses: Iterable[Use], inventory: Inventory) -> dict[ir.Node, Weight]:
+    found = ((use.node, inventory.weights.get(name_of(use.matrix))) for use in uses)
+    return {node: weight for node, weight in found if weight and weight.linear}

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from algorithms.compute.device import Device
 from shards import views
 from shards.cutting import SEQUENCE_MAKERS
-from shards.graph.onnx_graph import ancestry, inputs_of, name_of, stored
+from shards.graph.onnx_graph import ancestry, copy_of, inputs_of, name_of, stored
 from shards.graph.subgraph import Extractor
 from shards.inputs.detect import free_inputs
 from shards.inputs.feeder import NO_INPUTS, Microbatch, Values
@@ -29,14 +29,14 @@ class Chain:
     cached_programs: Sequence[Program] = ()
 
     @classmethod
-    def of(cls, model: ir.Model, copy: ir.Model, shard_bytes: int, qdq_level: int) -> Chain:
-        """Both copies of the graph are used up. A program has up to `shard_bytes` of weights, or one node."""
+    def of(cls, model: ir.Model, shard_bytes: int, qdq_level: int) -> Chain:
+        """A program has up to `shard_bytes` of weights, or one node."""
         inputs, switch = [name_of(value) for value in free_inputs(model.graph)], views.switch_input(model)
         outputs = [name_of(value) for value in model.graph.outputs if isinstance(value.type, ir.TensorType | None)]
-        programs = _cut(views.one_branch(model, cached=False), outputs, shard_bytes, qdq_level)
+        programs = _cut(views.one_branch(copy_of(model), cached=False), outputs, shard_bytes, qdq_level)
         if switch is None:
             return cls(inputs, outputs, programs)
-        cached = _cut(views.one_branch(copy, cached=True), outputs, shard_bytes, qdq_level)
+        cached = _cut(views.one_branch(copy_of(model), cached=True), outputs, shard_bytes, qdq_level)
         return cls(inputs, outputs, programs, switch, cached)
 
 

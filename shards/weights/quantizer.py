@@ -9,8 +9,9 @@ import onnx_ir as ir
 from algorithms.compute.device import Device
 from algorithms.methods.registry import METHODS
 from algorithms.statistics.hessian import Hessian
+from shards import solving
 from shards.activations.calibrated import Calibrated
-from shards.activations.rewrite import ActivationOutcome
+from shards.activations.outcome import ActivationOutcome
 from shards.graph.weight_uses import EXPERT_MATRICES, OtherProducts, Use, has_one_activation
 from shards.inventory import Inventory
 from shards.observers import Observers
@@ -86,8 +87,6 @@ class Quantizer:
     def solve(
         self, shard: Shard, observers: Observers, reader: Reader, device: Device, solve_log: SolveLog
     ) -> Iterator[tuple[str, np.ndarray]]:
-        from shards import solving  # Numba is slow to import
-
         return solving.solve(shard, observers, reader, device, solve_log)
 
     def rewrite(

@@ -261,7 +261,7 @@ def test_every_row_counts_in_any_order_and_however_rows_are_stacked(model, tmp_p
         assert report.calibration.tokens == sum(map(len, ordered))
     assert digests(tmp_path / "a") == digests(tmp_path / "b") != digests(tmp_path / "fewer")
     monkeypatch.setattr(
-        "pipeline.schedules.checkpoints.in_batches",
+        "pipeline.schedules.job_store.in_batches",
         lambda rows, stacked=False, only=None: in_batches(rows, False, only),
     )
     run(model, tmp_path / "apart", tmp_path / "a.parquet", validate=False)

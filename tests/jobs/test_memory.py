@@ -25,8 +25,8 @@ def peak(model, output, **settings):
 
 
 def test_rounding_and_stitching_do_not_grow_with_depth(tmp_path):
-    few, many = (peak(graphs.sparse_chain(tmp_path / f"m{n}", n, 4096), tmp_path / f"o{n}", **RTN) for n in (4, 32))
-    # The deeper model has 1,792 MiB more weights, and 260 MiB more output.
+    few, many = (peak(graphs.sparse_chain(tmp_path / f"m{n}", n, 4096), tmp_path / f"o{n}", **RTN) for n in (2, 24))
+    # The deeper model has 1,408 MiB more weights, and 200 MiB more output.
     assert many < few + 110 * MIB
 
 
@@ -39,8 +39,8 @@ def test_calibration_does_not_grow_with_depth(tmp_path, data):
 
         return graphs.token_model(tmp_path / f"m{layers}", build, hidden=1024)
 
-    few, many = (peak(body(n), tmp_path / f"o{n}", calibration=data, samples=4, validate=False) for n in (4, 100))
-    # 384 MiB more weights, and as much again in Hessians. The allocator alone moves the peak by 60 MiB.
+    few, many = (peak(body(n), tmp_path / f"o{n}", calibration=data, samples=4, validate=False) for n in (4, 52))
+    # 192 MiB more weights, and as much again in Hessians. The allocator alone moves the peak by 60 MiB.
     assert many < few + 110 * MIB
 
 

@@ -17,6 +17,8 @@ from shards import solving, stitching
 from tests.support import graphs
 from tests.support.helpers import COMMAND, RTN, SHORT, SHORT_FLAGS, Killed, digests, logits, report_of, run, write_rows
 
+pytestmark = pytest.mark.usefixtures("short_gate")
+
 
 @pytest.fixture
 def tasks_run(monkeypatch):
@@ -120,7 +122,7 @@ def test_weights_that_change_during_the_run_are_not_delivered(tmp_path, out, mon
 
 @pytest.mark.parametrize("damage", ["flipped", "emptied"])
 @pytest.mark.parametrize("pattern", ["solutions/*/1-5.*.bin", "solutions/*/1-5.done", "activations/*/9/0"])
-def test_a_damaged_checkpoint_is_made_again(model, data, out, monkeypatch, clean_digests, pattern, damage):
+def test_a_damaged_stored_file_is_made_again(model, data, out, monkeypatch, clean_digests, pattern, damage):
     with monkeypatch.context() as patch, pytest.raises(Killed):
         fail_solve(patch, 3)
         run(model, out, data, workers=1, **SHORT)

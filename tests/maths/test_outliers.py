@@ -13,6 +13,7 @@ from shards.inference.sessions import byte_product
 from tests.support import graphs
 from tests.support.helpers import logits, run, write_rows
 
+pytestmark = pytest.mark.usefixtures("short_gate")
 GRID, K, LENGTH = Grid(4, 32, False, np.dtype(np.float32)), 1024, 256
 
 

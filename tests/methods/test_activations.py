@@ -10,11 +10,11 @@ import onnx
 import pytest
 
 from pipeline import InputError, Job
-from tests.models import test_graph_forms
-from tests.support import graphs, integer_graphs
+from tests.support import graphs, integer_graphs, weight_forms
 from tests.support.helpers import SHORT, digests, mean_kl, nodes, relative_error, run, session
 from tests.support.integer_graphs import feeds, kernels, with_body
 
+pytestmark = pytest.mark.usefixtures("short_gate")
 PICTURES, UNSEEN = feeds(48, 3, 16, 16), graphs.token_rows(2, 128, seed=9)
 FLOAT_PRODUCTS = {"Conv", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul"}
 FORMATS = ["qdq", "qoperator"]
@@ -220,7 +220,7 @@ def test_a_site_that_does_not_fit_8_bits_stays_weight_only(tmp_path, data, out):
 @pytest.mark.parametrize("method", ["smoothquant", "static", "dynamic"])
 @pytest.mark.parametrize("name", ["Gemm", "one weight twice", "fused experts", "a merged decoder"])
 def test_other_forms_of_graph(tmp_path, data, out, name, method):
-    model = test_graph_forms.FORMS[name](tmp_path / "m")
+    model = weight_forms.FORMS[name](tmp_path / "m")
     report = run(model, out, data, method=method, **SHORT)
     assert report.validation.kl < 0.02
     assert report.output_bytes < 0.6 * report.source_bytes

@@ -11,6 +11,7 @@ from shards.solving import SiteSolver
 from tests.support import graphs
 from tests.support.helpers import RTN, SHORT, decoded, digests, logits, mean_kl, nodes, relative_error, run, write_rows
 
+pytestmark = pytest.mark.usefixtures("short_gate")
 UNSEEN = graphs.token_rows(8, 128, seed=9)
 
 

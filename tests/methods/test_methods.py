@@ -27,6 +27,7 @@ from tests.support.helpers import (
 )
 from tests.support.sites import FP32, problem
 
+pytestmark = pytest.mark.usefixtures("short_gate")
 UNSEEN = graphs.token_rows(8, 128, seed=9)
 EXACT = {"head_bits": "float", "accuracy_level": 0, "validate": False}
 

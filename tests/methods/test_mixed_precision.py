@@ -11,6 +11,7 @@ from shards import solving
 from tests.support import graphs
 from tests.support.helpers import RTN, SHORT, cli, digests, initializer, mean_kl, nodes, report_of, run
 
+pytestmark = pytest.mark.usefixtures("short_gate")
 UNSEEN = graphs.token_rows(8, 128, seed=9)
 EXACT = {"head_bits": "float", "accuracy_level": 0, **SHORT}
 
@@ -153,7 +154,7 @@ def test_no_mix_is_tried_twice_and_the_store_holds_one_at_a_time(uneven, data, o
     (model / "config.json").write_text("{}")
 
     def watched(lane_input, stitched, *others):
-        assert {name for name in stitched.folder.listing(deep=True) if ".onnx" in name} == stitched.files.keys()
+        assert {name for name in stitched.saved.folder.listing(deep=True) if ".onnx" in name} == stitched.files.keys()
         tried.append(stitched.files)
         return compare_with(lane_input, stitched, *others)
 

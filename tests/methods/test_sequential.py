@@ -11,6 +11,7 @@ from tests.support import graphs
 from tests.support.helpers import SHORT, SHORT_FLAGS, Killed, cli, digests, mean_kl, nodes, run
 from tests.support.sites import FP32, problem
 
+pytestmark = pytest.mark.usefixtures("short_gate")
 SEQUENTIAL = {"schedule": "sequential", **SHORT}
 UNSEEN = graphs.token_rows(8, 128, seed=9)
 

@@ -14,6 +14,7 @@ from shards.tensors import Reader
 from tests.support import graphs
 from tests.support.helpers import SHORT, logits, mean_kl, run, session
 
+pytestmark = pytest.mark.usefixtures("short_gate")
 AMPLE, NONE = 2**50, 0
 LOAD = Workload(512, 512, 64)
 

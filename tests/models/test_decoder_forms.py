@@ -13,6 +13,7 @@ from tests.support import decoder_forms as forms
 from tests.support import graphs
 from tests.support.helpers import RTN, SHORT, logits, relative_error, run, session, write_rows
 
+pytestmark = pytest.mark.usefixtures("short_gate")
 IDS = np.arange(3, 43)[None]
 
 

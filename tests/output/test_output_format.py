@@ -10,6 +10,8 @@ import pytest
 from tests.support import graphs
 from tests.support.helpers import RTN, SHORT, decoded, digests, logits, nodes, relative_error, run, session
 
+pytestmark = pytest.mark.usefixtures("short_gate")
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
@@ -95,27 +97,27 @@ def test_new_names_are_unique_and_repeatable(tmp_path):
 
 ONE_ROW_AGAINST_EIGHT = """
 import sys, numpy as np, shards, onnxruntime
-session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
-x = np.load(sys.argv[2])
-np.save(sys.argv[2], [session.run(None, {"x": x})[0], np.vstack([session.run(None, {"x": r[None]})[0] for r in x])])
+x = np.load(sys.argv[1])
+for folder in sys.argv[2:]:
+    run = onnxruntime.InferenceSession(f"{folder}/model.onnx", providers=["CPUExecutionProvider"]).run
+    np.save(f"{folder}.npy", [run(None, {"x": x})[0], np.vstack([run(None, {"x": row[None]})[0] for row in x])])
 """
 
 
-@pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("processor", ["native", "AVX2"])
-def test_the_default_form_is_right_for_one_token(tmp_path, out, processor, bits):
+def test_the_default_form_is_right_for_one_token(tmp_path, processor):
     # Valgrind presents a processor with AVX2 and without AVX-512 or VNNI, so the runtime picks those kernels.
     emulator = ["valgrind", "--tool=none", "-q"] * (processor == "AVX2")
     if emulator and not (shutil.which("valgrind") and platform.machine() == "x86_64"):
         pytest.skip("needs valgrind on x86-64")
-    run(graphs.products(tmp_path / "m", [normal(256, 96)]), out, bits=bits, **RTN)
-    x = normal(8, 256, seed=1)
-    np.save(tmp_path / "x.npy", x)
-    subprocess.run(
-        [*emulator, sys.executable, "-c", ONE_ROW_AGAINST_EIGHT, out / "model.onnx", tmp_path / "x.npy"], check=True
-    )
-    for result in np.load(tmp_path / "x.npy"):
-        assert relative_error(result, x @ decoded(out)[0]) < 0.02
+    model, outputs = graphs.products(tmp_path / "m", [normal(256, 96)]), [tmp_path / "4", tmp_path / "8"]
+    for output in outputs:
+        run(model, output, bits=output.name, **RTN)
+    np.save(tmp_path / "x.npy", x := normal(8, 256, seed=1))
+    subprocess.run([*emulator, sys.executable, "-c", ONE_ROW_AGAINST_EIGHT, tmp_path / "x.npy", *outputs], check=True)
+    for output in outputs:
+        for result in np.load(f"{output}.npy"):
+            assert relative_error(result, x @ decoded(output)[0]) < 0.02
 
 
 def test_the_folder_generates_in_onnxruntime_genai(model, data, out):

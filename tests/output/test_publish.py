@@ -121,7 +121,7 @@ def test_every_file_that_the_graph_names_is_published(hub, tmp_path, out):
     ("build", "settings", "uses", "prints"),
     [
         (lambda folder: add_tokenizer(graphs.decoder(folder)), {}, "genai.Model", "The capital of France is"),
-        (lambda folder: add_tokenizer(graphs.plain_attention(folder)), {}, "Tokenizer.from_file", ""),
+        (lambda folder: add_tokenizer(graphs.plain_attention(folder)), {}, "Tokenizer.from_file", None),
         (graphs.decoder, {"layout": "transformers.js"}, "onnx/model_q4.onnx", "(1, 3, 128)"),
         (lambda folder: graphs.products(folder, [np.ones((64, 64))]), {}, "get_inputs", "'x'"),
     ],
@@ -136,6 +136,11 @@ def test_the_cards_snippet_runs(hub, tmp_path, out, build, settings, uses, print
     (snippet,) = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
     result = subprocess.run([sys.executable, "-c", snippet], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    if prints is None:  # the likeliest next token
+        tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+        token = logits(out, tokenizer.encode("The capital of France is").ids)[-1].argmax()
+        prints = f"{tokenizer.decode([token])}\n"
+        assert result.stdout == prints
     assert uses in snippet and prints in result.stdout
 
 

@@ -10,6 +10,7 @@ from pipeline.targets import TARGETS
 from tests.support import graphs
 from tests.support.helpers import RTN, SHORT, logits, nodes, relative_error, run, session
 
+pytestmark = pytest.mark.usefixtures("short_gate")
 IDS = graphs.token_rows(1, 32, seed=9)[0]
 
 

@@ -63,14 +63,12 @@ def files_in(folder):
 def session(model, optimized=True):
     import onnxruntime  # after `pipeline`, which turns its telemetry off
 
-    source = (
-        model.SerializeToString()
-        if isinstance(model, onnx.ModelProto)
-        else model / "model.onnx"
-        if model.is_dir()
-        else model
-    )
+    if isinstance(model, onnx.ModelProto):
+        source = model.SerializeToString()
+    else:
+        source = model / "model.onnx" if model.is_dir() else model
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from algorithms.methods.registry import METHODS
-from pipeline.schedules.checkpoints import CUTS
+from pipeline.schedules.job_store import CUTS
 from tests.support import graphs
 from tests.support.helpers import ROOT, run
 

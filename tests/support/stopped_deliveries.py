@@ -1,6 +1,6 @@
 """Stop one job at each step of its delivery in turn. Run it with `-m`, as `MODULE kill|full EARLIER JOB_JSON`.
 
-Step N leaves `EARLIER-N`, which began as a copy of EARLIER. Each job is a fork, so the imports are paid for once.
+Step N leaves `EARLIER-N`, which began as a copy of EARLIER. Each job is a fork, so imports and kernels load once.
 """
 
 import errno
@@ -11,7 +11,6 @@ import signal
 import sys
 from itertools import count
 
-import pipeline.quantization  # noqa: F401
 from pipeline import Job, quantize
 
 CHANGES = ("os.rename", "os.remove", "shutil.rmtree")
@@ -34,6 +33,7 @@ def stop_at(step, how, output):
 
 def main(how, earlier, settings):
     """Prints each job's exit status, until one ends before the step that was to stop it."""
+    quantize(Job(output=f"{earlier}-first", executor="process", **json.loads(settings)), quiet=True)
     for step in count():
         output = shutil.copytree(earlier, f"{earlier}-{step}")
         if (child := os.fork()) == 0:

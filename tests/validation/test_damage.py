@@ -8,6 +8,8 @@ from pipeline import GateError, building, quantization
 from tests.support import graphs
 from tests.support.helpers import SHORT, run
 
+pytestmark = pytest.mark.usefixtures("short_gate")
+
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("method", ["sequential", "gptq", "awq", "rtn", "kquant", "hqq"])

@@ -138,7 +138,7 @@ def test_a_lone_file_lends_its_first_questions_as_examples(original, tmp_path):
     assert exam.mark([3], [0])[0].model_dump() == {
         "questions": 1, "accuracy": 1, "accuracy_standard_error": None, "agreement": 0
     }  # fmt: skip
-    short = set_exam(str(QUESTIONS), None, 2, tokenization, replace(model.decoder, context_length=50))
+    short = set_exam(str(QUESTIONS), None, 2, tokenization, replace(model.feeder, context_length=50))
     assert (short.shortened, {len(prompt.context) for subject in short.prompts for prompt in subject}) == (6, {50})
 
 
@@ -193,7 +193,7 @@ def test_an_unfit_model_is_named_with_no_advice_meant_for_quantize(original, dat
 
 def test_a_process_that_dies_is_named():
     with (
-        pytest.raises(JobError, match="ran the model ended with status 9"),
+        pytest.raises(JobError, match="ran the model died"),
         isolated(partial(os._exit, 9), "the model") as ask,
     ):
         list(ask(iter))

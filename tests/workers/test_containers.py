@@ -17,6 +17,7 @@ NOBODY = ["setpriv", "--reuid=54321", "--regid=54321", "--clear-groups"]
 NOBODY += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
 
 
+@pytest.mark.servers
 def test_a_stranger_with_no_home_and_a_long_tmpdir_runs_ray(model, data, tmp_path, clean_digests):
     if os.geteuid() or not shutil.which("setpriv") or subprocess.run([*NOBODY, "true"]).returncode:
         pytest.skip("needs root and setpriv, to be another user")

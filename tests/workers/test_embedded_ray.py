@@ -12,6 +12,8 @@ import pytest
 from tests.support import graphs
 from tests.support.helpers import COMMAND, SHORT, digests, run, wait_for, write_rows
 
+pytestmark = pytest.mark.servers
+
 
 def marked_processes(mark):
     found = []

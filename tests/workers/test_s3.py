@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -107,7 +108,8 @@ def test_a_secret_in_a_url_is_not_printed(s3, out, location):
     result = cli(
         "quantize", location.format(f"127.0.0.1:{s3.port}"), out, "--method", "rtn", env=s3.environment | IMPATIENT
     )
-    assert result.returncode
+    assert result.returncode == 2
+    assert re.search("has credentials in it|was refused", result.stderr)
     assert "hunter2" not in result.stdout + result.stderr
 
 

@@ -11,7 +11,7 @@ import xxhash
 from algorithms.methods.registry import METHODS
 from pipeline.data.batches import PendingBatch, Sample, in_batches
 from pipeline.data.samples import Samples
-from pipeline.job import FIELDS, Invalidates, Job, invalidating
+from pipeline.job import FIELDS, Invalidates, Job
 from pipeline.models.source import Source
 from pipeline.planning.naming import Naming
 from pipeline.schedules.wave import LaneInput
@@ -34,7 +34,9 @@ def key_of_rows(rows: Sequence[Sample]) -> str:
 
 
 def keyed_settings(job: Job, *kinds: Invalidates) -> dict[str, Any]:
-    values = {name: getattr(job, name) for name in invalidating(*kinds)}
+    values = {
+        name: getattr(job, name) for name, field in FIELDS.items() if any(kind in field.metadata for kind in kinds)
+    }
     return {name: value for name, value in values.items() if name in ALWAYS_KEYED or value != FIELDS[name].default}
 
 
@@ -46,7 +48,7 @@ class SolveStore:
     calibration: LaneInput
 
 
-class Checkpoints:
+class JobStore:
     def __init__(
         self, store: WorkStore, job: Job, source: Source, samples: Samples, naming: Naming, rare_forms: list[str]
     ) -> None:
