@@ -10,7 +10,7 @@ model, or delivers its own again.
 
 import time
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import PurePosixPath
@@ -75,7 +75,7 @@ class Output:
             self._forget([delivery])
             raise
         try:
-            swap.run()
+            swap.run(before_report=self._ownership.read_proofs)
         except BaseException:
             with suppress(OSError, JobError):  # then it stays unfinished, for the next run to repair
                 if not self.finished():
@@ -163,9 +163,11 @@ class Swap:
         self._placed: list[str] = []
         self.is_undone = False
 
-    def run(self) -> None:
+    def run(self, before_report: Callable[[], None]) -> None:
+        """Another run may have just delivered, and its report is the last proof of its files."""
         for name in filter(is_named_by_content, self.coming):
             self._place(name)
+        before_report()
         for name in self._going:
             self._aside.take(name, self._output)
             self._set_aside.append(name)
@@ -174,6 +176,8 @@ class Swap:
         for name in others:
             if is_graph(name):
                 self._output.flush(self._placed)
+            elif name == REPORT_FILE:
+                before_report()
             self._place(name)
         self._output.flush(filter(is_graph, others))
         for place in sorted({place for name in self._going for place in PurePosixPath(name).parents[:-1]})[::-1]:

@@ -5,10 +5,10 @@ import pytest
 from click.testing import CliRunner
 
 from pipeline import InputError, Job
-from pipeline.cli import commands, main
+from pipeline.cli import commands
 from pipeline.options import job_from
 from tests.support import graphs
-from tests.support.helpers import RTN, digests, run, write_files, write_rows
+from tests.support.helpers import RTN, cli, digests, run, write_files, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -66,17 +66,13 @@ def inputs(tmp_path_factory, model, data):
         ("model --colibration data.parquet", "--calibration"),
     ],
 )
-def test_quantize_and_plan_exit_2_with_one_message_and_write_nothing(
-    inputs, tmp_path, monkeypatch, capfd, words, message
-):
+def test_quantize_and_plan_exit_2_with_one_message_and_write_nothing(inputs, tmp_path, monkeypatch, words, message):
     model, *flags = words.split()
-    monkeypatch.chdir(inputs)
-    monkeypatch.setattr("sys.argv", ["shardquant", "quantize", model, str(tmp_path / "out"), *flags])
-    with pytest.raises(SystemExit) as ending:
-        main()
-    (line,) = capfd.readouterr().err.splitlines()
-    assert ending.value.code == 2
+    result = cli("quantize", model, tmp_path / "out", *flags, cwd=inputs)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2
     assert message in line
+    monkeypatch.chdir(inputs)
     planned = CliRunner().invoke(commands, ["plan", model, str(tmp_path / "out"), *flags])
     # A plan needs no weights, so it only says that they are missing.
     assert planned.exit_code or model == "no-weights"

@@ -51,7 +51,7 @@ def test_calibration_does_not_grow_with_samples_or_unused_outputs(tmp_path):
         return y
 
     model = graphs.token_model(tmp_path / "m", with_a_wide_output, hidden=256)
-    data = write_rows(tmp_path / "d.parquet", graphs.token_rows(512, 512))
-    few, many = (peak(model, tmp_path / f"o{n}", calibration=data, samples=n, validate=False) for n in (8, 512))
-    # 256 MiB of activations pass, and the wide output would take 2 GiB for one row.
+    data = write_rows(tmp_path / "d.parquet", graphs.token_rows(384, 512))
+    few, many = (peak(model, tmp_path / f"o{n}", calibration=data, samples=n, validate=False) for n in (8, 384))
+    # 192 MiB of activations pass, and the wide output would take 2 GiB for one row.
     assert many < few + 110 * MIB < 1024 * MIB

@@ -1,7 +1,7 @@
 import itertools
 import os
 import shutil
-import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,7 +15,18 @@ from pipeline.storage.folders import LocalFolder
 from pipeline.workers.executor import Executor
 from shards import solving, stitching
 from tests.support import graphs
-from tests.support.helpers import COMMAND, RTN, SHORT, SHORT_FLAGS, Killed, digests, logits, report_of, run, write_rows
+from tests.support.helpers import (
+    RTN,
+    SHORT,
+    SHORT_FLAGS,
+    Killed,
+    cli,
+    digests,
+    logits,
+    report_of,
+    run,
+    write_rows,
+)
 
 pytestmark = pytest.mark.usefixtures("short_gate")
 
@@ -176,12 +187,27 @@ def test_a_solve_on_another_worker_gives_the_same_bytes(tmp_path, data, out, mon
     "other_flags", [[], ["--accuracy-level", "0"], ["--bits", "8"]], ids=["same", "same solves", "other"]
 )
 def test_overlapping_runs_leave_one_whole_model(model, data, out, other_flags):
-    command = [*COMMAND, "quantize", model, out, "--calibration", data, *SHORT_FLAGS]
-    jobs = [subprocess.Popen(command + flags) for flags in ([], other_flags, [])]
-    assert [job.wait(120) for job in jobs] == [0, 0, 0]
+    words = ["quantize", model, out, "--calibration", data, *SHORT_FLAGS]
+    with ThreadPoolExecutor(3) as starter:
+        jobs = list(starter.map(lambda flags: cli(*words, *flags), ([], other_flags, [])))
+    assert [job.returncode for job in jobs] == [0, 0, 0], [job.stderr.splitlines()[-1] for job in jobs]
     assert Output(LocalFolder(out)).finished()
     assert {path.name for path in out.iterdir()} == {"report.json", "report.html", *report_of(out)["files"]}
     assert logits(out, [3, 4]).shape == (2, graphs.VOCABULARY)
+
+
+def test_a_run_that_delivers_just_after_another_removes_its_data(model, out, monkeypatch):
+    prepare = Output._prepare
+
+    def overtaken(self, *arguments):
+        swap = prepare(self, *arguments)
+        monkeypatch.undo()
+        run(model, out, bits=8, **RTN)
+        return swap
+
+    monkeypatch.setattr(Output, "_prepare", overtaken)
+    report = run(model, out, **RTN)
+    assert {path.name for path in out.iterdir()} == {"report.json", "report.html", *report.files}
 
 
 @pytest.mark.parametrize("step", range(5))

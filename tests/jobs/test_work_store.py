@@ -1,7 +1,6 @@
 """What the work store holds: as much as `plan` said, checked when it is read, and no rows once the job is done."""
 
 import threading
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -14,16 +13,23 @@ from shards.errors import DamagedError
 from tests.support import graphs
 from tests.support.helpers import RTN, SHORT, digests, run, write_files, write_rows
 
+pytestmark = pytest.mark.usefixtures("short_gate")
+
 
 @pytest.fixture
 def fullest(monkeypatch, tmp_path):
-    """The size of `work` after each write."""
-    sizes, lock, publish = [0], threading.Lock(), LocalFolder._publish
+    """The size of `work` after each write that could have made it over 1% fuller than it has been."""
+    sizes, lock, publish, at_most = [0], threading.Lock(), LocalFolder._publish, 0
 
     def measured(self, draft, name):
+        nonlocal at_most
+        added = draft.stat().st_size
         publish(self, draft, name)
-        with lock, suppress(FileNotFoundError):
-            sizes.append(sum(LocalFolder(tmp_path / "work").listing(deep=True).values()))
+        with lock:
+            at_most += added
+            if at_most > 1.01 * max(sizes):
+                at_most = sum(LocalFolder(tmp_path / "work").listing(deep=True).values())
+                sizes.append(at_most)
 
     monkeypatch.setattr(LocalFolder, "_publish", measured)
     return sizes

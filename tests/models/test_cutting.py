@@ -12,7 +12,7 @@ from shards.inputs.feeder import Microbatch
 from shards.runtime import Runner
 from shards.tensors import Reader
 from tests.support import graphs
-from tests.support.helpers import SHORT, logits, mean_kl, run, session
+from tests.support.helpers import SHORT, logits, mean_kl, run
 
 pytestmark = pytest.mark.usefixtures("short_gate")
 AMPLE, NONE = 2**50, 0
@@ -61,9 +61,8 @@ def test_shards_of_a_model_over_2_gib_hold_references_only(tmp_path):
     assert len(plan.parts) == 9
     assert all(len(part.shard.program.proto) < 1000 for part in plan.parts)
     x = np.random.default_rng(0).normal(size=(2, 8192)).astype(np.float32)
-    assert np.array_equal(
-        run_in_turn(source, plan, np.zeros(0), {"x": x}), session(tmp_path / "m").run(None, {"x": x})[0]
-    )
+    # Each weight is a row of ones above zeros, so it copies the first channel to all.
+    assert np.array_equal(run_in_turn(source, plan, np.zeros(0), {"x": x}), x[:, :1].repeat(8192, axis=1))
 
 
 def test_layers_cut_to_fit_memory_give_the_same_quality(tmp_path, data):

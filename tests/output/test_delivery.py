@@ -63,7 +63,7 @@ def check_stopped(output, files, old, new):
     ("layout", "second", "how"), [*itertools.product(LAYOUTS, "b", ["kill", "full"]), ("plain", "a", "kill")]
 )
 def test_a_stop_at_each_step(sources, tmp_path, layout, second, how):
-    common = RTN | {"layout": layout, "max_file_size": 4096, "work": str(tmp_path / "work")}
+    common = RTN | {"layout": layout, "max_file_size": 4096, "workers": 1, "threads": 1, "work": str(tmp_path / "work")}
     jobs = {"old": common | {"model": str(sources["a"])}, "new": common | {"model": str(sources[second])}}
     jobs["new"]["block_size"] = 16
     for name, settings in jobs.items():

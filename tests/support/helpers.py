@@ -18,6 +18,7 @@ from pipeline.data.samples import choose_samples
 from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
 from pipeline.planning.analysis import analyse
+from tests.support import forked
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "pipeline"]
@@ -40,8 +41,11 @@ def chosen(model, data, **settings):
 
 
 def cli(*words, env=None, **options):
+    """With `env`, even an empty one, it runs in a fresh interpreter."""
+    if env is None:
+        return forked.run_command([*map(str, words)], **options)
     command = [*COMMAND, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | (env or {}), **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | env, **options)
 
 
 def write_rows(path, rows, column="input_ids", **more):
@@ -76,7 +80,10 @@ def session(model, optimized=True):
 
 
 def logits(model, ids, optimized=True):
-    runner, ids = session(model, optimized), np.asarray(ids)
+    return _logits(session(model, optimized), np.asarray(ids))
+
+
+def _logits(runner, ids):
     rows = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(len(ids))}
     types = {
         "tensor(float)": np.float32,
@@ -97,11 +104,10 @@ def logits(model, ids, optimized=True):
 
 
 def mean_kl(original, quantized, rows):
-    figures = []
+    figures, runners = [], [session(original), session(quantized)]
     for ids in rows:
-        p, q = (
-            x - np.logaddexp.reduce(x, axis=1, keepdims=True) for x in (logits(original, ids), logits(quantized, ids))
-        )
+        both = (_logits(runner, np.asarray(ids)) for runner in runners)
+        p, q = (x - np.logaddexp.reduce(x, axis=1, keepdims=True) for x in both)
         figures += list((np.exp(p) * (p - q)).sum(axis=1)[:-1])
     return float(np.mean(figures))
 

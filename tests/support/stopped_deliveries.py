@@ -1,14 +1,16 @@
 """Stop one job at each step of its delivery in turn. Run it with `-m`, as `MODULE kill|full EARLIER JOB_JSON`.
 
-Step N leaves `EARLIER-N`, which began as a copy of EARLIER. Each job is a fork, so imports and kernels load once.
+Step N leaves `EARLIER-N`, which began as a copy of EARLIER. A job to kill is a fork, so imports and kernels load once.
 """
 
 import errno
+import gc
 import json
 import os
 import shutil
 import signal
 import sys
+from functools import partial
 from itertools import count
 
 from pipeline import Job, quantize
@@ -16,36 +18,50 @@ from pipeline import Job, quantize
 CHANGES = ("os.rename", "os.remove", "shutil.rmtree")
 
 
-def stop_at(step, how, output):
-    steps = count()
+class Stopper:
+    """Counts the changes inside one folder, and stops the job at one of them."""
 
-    def hook(event, arguments):
+    def __init__(self, how):
+        self.how, self.output, self.steps_left = how, None, -1
+        sys.addaudithook(self.hook)
+
+    def hook(self, event, arguments):
         is_write = event == "open" and "w" in str(arguments[1])
-        is_inside = any(f"{argument}/".startswith(f"{output}/") for argument in arguments[:2])
-        if (event in CHANGES or is_write) and is_inside and next(steps) == step:
-            os.close(os.open(f"{output}.hit", os.O_CREAT))
-            if how == "kill":
+        if (event in CHANGES or is_write) and any(f"{path}/".startswith(f"{self.output}/") for path in arguments[:2]):
+            self.steps_left -= 1
+            if self.steps_left == -1 and self.how == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
-            raise OSError(errno.ENOSPC, "No space left on device")
+            elif self.steps_left == -1:
+                raise OSError(errno.ENOSPC, "No space left on device")
 
-    sys.addaudithook(hook)
+    def status(self, job, step):
+        """None if the job ends before that step."""
+        self.output, self.steps_left = job.output, step
+        try:
+            quantize(job, quiet=True)
+        except OSError as error:
+            return error.errno
+        return 0 if self.steps_left < 0 else None
+
+
+def forked(work):
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(work() is not None)
+        finally:
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) or None
 
 
 def main(how, earlier, settings):
     """Prints each job's exit status, until one ends before the step that was to stop it."""
-    quantize(Job(output=f"{earlier}-first", executor="process", **json.loads(settings)), quiet=True)
+    stopper, settings = Stopper(how), json.loads(settings) | {"executor": "process"}
+    quantize(Job(output=f"{earlier}-first", **settings), quiet=True)
+    gc.freeze()  # or each fork's collector would copy every page
     for step in count():
-        output = shutil.copytree(earlier, f"{earlier}-{step}")
-        if (child := os.fork()) == 0:
-            stop_at(step, how, output)
-            try:
-                quantize(Job(output=output, executor="process", **json.loads(settings)), quiet=True)
-            except OSError as error:
-                os._exit(error.errno)
-            os._exit(0)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if not os.path.exists(f"{output}.hit"):  # noqa: PTH110
-            sys.exit(status)
+        stopped = partial(stopper.status, Job(output=shutil.copytree(earlier, f"{earlier}-{step}"), **settings), step)
+        if (status := forked(stopped) if how == "kill" else stopped()) is None:
+            return
         print(status, flush=True)
 
 
