@@ -159,7 +159,7 @@ class Builder:
 
     def _calibrated(self, solved: SolvedModel, floats: Collection[str]) -> Calibrated:
         tensors = {key: tensor for solution in solved.shards.values() for key, tensor in solution.tensors.items()}
-        return Calibrated(solved.log, tensors, Origins(Reader(self.source.folder), Reader(solved.solutions)), floats)
+        return Calibrated(solved.log, tensors, Origins(Reader(self.source.weights), Reader(solved.solutions)), floats)
 
     def _solve(self, plan: Plan, widths: Widths | None = None) -> SolvedModel:
         store = self.job_store.for_solve(widths, self.stacked)
@@ -187,7 +187,7 @@ class Builder:
         kept_in_fp32: list[str] = []
         if plan.analysis.makes_fp16:
             narrowed, kept_in_fp32 = to_fp16.convert_to_fp16(rewritten.models[0], solved.log.peaks)
-        files = stitch(rewritten, calibrated, narrowed, self.inputs.naming, folder, self.executor)
+        files = stitch(rewritten, self.source.fellows, calibrated, narrowed, self.inputs.naming, folder, self.executor)
         saved = ModelFiles(folder, list(files), self.inputs.naming.graphs)
         self._staged = Stitched(plan, rewritten, self.source, saved, files, kept_in_fp32)
         return self._staged

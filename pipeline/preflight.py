@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.checkpoints.opening import open_checkpoint
 from pipeline.data.embedding import with_embedding_graph
 from pipeline.data.samples import Samples, choose_samples, count_tokens, row_length
 from pipeline.job import Job
@@ -12,7 +13,7 @@ from pipeline.models.adapting import adapted
 from pipeline.models.companions import with_attachments
 from pipeline.models.finding import Found
 from pipeline.models.origin import with_origin
-from pipeline.models.source import GRAPH_FILE, Source, read_companions
+from pipeline.models.source import GRAPH_FILE, Source, open_source, read_companions
 from pipeline.output.delivery import REPORTS, Output
 from pipeline.placement import check_lasting
 from pipeline.planning import estimate
@@ -20,6 +21,7 @@ from pipeline.planning.analysis import Analysis, analyse, check_limits
 from pipeline.planning.costs import Workload
 from pipeline.planning.naming import Naming
 from pipeline.planning.plan import Plan, make_plan
+from pipeline.progress import Progress
 from pipeline.storage.folders import Folder
 from pipeline.storage.locations import open_folder
 from pipeline.storage.store import WorkStore
@@ -76,14 +78,25 @@ def check_data(job: Job, places: Places | None) -> list[Folder]:
     return found
 
 
-def check_apart(found: Found, output: Output) -> None:
+def _check_apart(found: Found, output: Output) -> None:
     if found.folder.address in (output.folder.address, (output.folder / "onnx").address):
         raise InputError(
             f"OUTPUT is the model's own folder, {output.folder.label()}. Choose another, so the original is kept."
         )
 
 
-def check_before_converting(job: Job, checkpoint: Folder, output: Output) -> None:
+def open_model(
+    job: Job, found: Found, places: Places | None, progress: Progress, weights_needed: bool = True
+) -> Source:
+    if places:
+        _check_apart(found, places.output)
+    if found.graphs:
+        return open_source(found.folder, found.graphs, weights_needed)
+    _check_before_building(job, found.folder, places)
+    return open_checkpoint(found.folder, job, places.store if places else None, progress, weights_needed)
+
+
+def _check_before_building(job: Job, checkpoint: Folder, places: Places | None) -> None:
     """What a checkpoint's configs already show. It is always a language model."""
     configs = Source(checkpoint, {}, {}, dict(read_companions(checkpoint, "config.json")))
     tokens = Input("input_ids", "tokens", np.dtype(np.int64))
@@ -96,8 +109,8 @@ def check_before_converting(job: Job, checkpoint: Folder, output: Output) -> Non
             from pipeline.data.records import Columns
 
             next(read_records(url, Columns(named=job.column)), None)
-    if job.layout == "plain":
-        output.check({GRAPH_FILE: None}, may_fail=False)
+    if places and job.layout == "plain":
+        places.output.check({GRAPH_FILE: None}, may_fail=False)
 
 
 def read_inputs(job: Job, found: Found, source: Source, data: list[Folder], places: Places | None) -> Inputs:
@@ -133,6 +146,7 @@ def _workload(job: Job, samples: Samples) -> Workload:
         row_length=max(map(len, rows), default=0),
         tuning_tokens=count_tokens(samples.tuning or samples.calibration),
         tried_tokens=count_tokens(samples.tried_on(job)),
+        holds_experts=job.mixed or job.tuned or job.schedule == "sequential",
         token_bytes=size // max(1, count_tokens(rows)),
     )
 

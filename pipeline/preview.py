@@ -9,8 +9,8 @@ from pydantic import ByteSize, TypeAdapter
 from pipeline import placement, preflight
 from pipeline.job import Job
 from pipeline.models.finding import find_model
-from pipeline.models.source import open_source
 from pipeline.planning import costs, estimate, work_store
+from pipeline.progress import Progress
 from pipeline.workers import machine, speed
 from pipeline.workers.resources import Node
 from shards.errors import InputError
@@ -33,15 +33,10 @@ def preview(job: Job, fleet: Sequence[str] = (), has_output: bool = False) -> di
     places = preflight.open_places(job) if has_output else None
     data = preflight.check_data(job, places)
     found = find_model(job.model)
-    if not found.graphs:
-        label = found.folder.label()
-        raise InputError(f"{label} is a safetensors checkpoint, and a plan needs a graph. Export it first.")
-    inputs = preflight.read_inputs(
-        job, found, open_source(found.folder, found.graphs, weights_needed=False), data, places
-    )
+    source = preflight.open_model(job, found, places, Progress(quiet=True), weights_needed=False)
+    inputs = preflight.read_inputs(job, found, source, data, places)
     source, load = inputs.source, inputs.load
     if places:
-        preflight.check_apart(found, places.output)
         places.output.check(inputs.naming.coming(places.output.folder), job.may_fail)
     nodes = sorted(nodes or [_this_machine(job)], key=lambda entry: (-entry[0].gpus, -entry[0].cores))
     _, limit = estimate.memory_limits(job, [node for node, *_ in nodes])
@@ -65,7 +60,9 @@ def preview(job: Job, fleet: Sequence[str] = (), has_output: bool = False) -> di
         "float_weights": [vars(weight) for weight in plan.float_weights],
         "copied": [*source.companions, *inputs.naming.attachments],
         "left_behind": source.left_behind,
-        "missing_data_files": [name for name in source.data_sizes if source.folder.size(name) is None],
+        "missing_data_files": [
+            name for name, size in source.data_sizes.items() if (source.folder.size(name) or 0) < size
+        ],
         "source_bytes": source.size,
         "output_bytes": plan.output_bytes,
         "work_store_bytes": work_bytes,
@@ -73,7 +70,9 @@ def preview(job: Job, fleet: Sequence[str] = (), has_output: bool = False) -> di
         "workers": len(workers),
         "executor": "process" if in_process else "ray",
         "peak_memory_bytes": estimate.process_bytes(plan, len(workers) if in_process else 1),
-        "whole_model_check_bytes": whole_model if job.validate and whole_model <= limit else None,
+        "whole_model_check_bytes": whole_model
+        if job.validate and whole_model <= min(limit, costs.whole_model_limit(plan.worker_bytes))
+        else None,
         "seconds": estimate.seconds_on(plan, workers)
         + estimate.START_SECONDS
         + estimate.RAY_SECONDS * (not in_process),

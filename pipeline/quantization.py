@@ -13,9 +13,8 @@ from pipeline.data.embedding import embedded
 from pipeline.display import copying_lines
 from pipeline.errors import GateError, JobError
 from pipeline.job import Job
-from pipeline.models.export import open_checkpoint
 from pipeline.models.finding import find_model
-from pipeline.models.source import open_source
+from pipeline.models.source import MADE_FILE
 from pipeline.output import reporting
 from pipeline.output.delivery import Output
 from pipeline.placement import check_placement, open_placement
@@ -57,12 +56,7 @@ def _run(job: Job, quiet: bool) -> Report:
     places = preflight.open_places(job)
     data = preflight.check_data(job, places)
     found = find_model(job.model)
-    preflight.check_apart(found, places.output)
-    if found.graphs:
-        source = open_source(found.folder, found.graphs)
-    else:
-        preflight.check_before_converting(job, found.folder, places.output)
-        source = open_checkpoint(found.folder, places.store, progress)
+    source = preflight.open_model(job, found, places, progress)
     inputs = preflight.read_inputs(job, found, source, data, places)
     if inputs.analysis.predicts_tokens and inputs.analysis.feeder.named("embeddings"):
         inputs = replace(inputs, samples=embedded(inputs.samples, inputs.source))
@@ -82,7 +76,10 @@ class _Run:
         self.source, self.samples, self.naming = self.inputs.source, self.inputs.samples, self.inputs.naming
         rare_forms = self.inputs.analysis.rare_forms
         self.job_store = JobStore(self.store, self.job, self.source, self.samples, self.naming, rare_forms)
-        self.tuner = accuracy_tuning.Tuner(self.job, self.source.saved)
+        self.tuner = accuracy_tuning.Tuner(self.job, self.source)
+        if built := self.source.built:
+            source = replace(self.source, built=replace(built, home=self.job_store.staging))
+            self.inputs = replace(self.inputs, source=source)
 
     def to_the_end(self) -> Report:
         if report := self.output.finished(self.job_store.job_key):
@@ -172,6 +169,8 @@ class _Run:
             plan = make_plan(plan.analysis, plan.load, limit, self.job_store.solutions.spans())
 
     def _attempt(self, plan: Plan, executor: Executor, stacked: bool) -> Report:
+        if self.source.built:
+            self.job_store.staging.write(MADE_FILE, [self.source.built.made])
         builder = Builder(self.inputs, plan, self.job_store, self.tuner, executor, stacked)
         report = builder.build(self.solved_before, self.started)
         self.job_store.check_source()

@@ -47,6 +47,7 @@ class ShardResult(Section):
     weights: list[str]
     results: dict[str, WeightResult] = {}
     tokens: dict[str, int]
+    expert_tokens: dict[str, list[int]] = {}  # for each weight of an MoE node, those that were routed to each expert
     rounded: dict[str, str]
     seconds: float
     resumed: bool

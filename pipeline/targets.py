@@ -14,6 +14,7 @@ class Target:
     provider: str | None  # its name in genai_config.json
     choices: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # a setting that is not here is free
     positive_scales: bool = False
+    needs_fp16: bool = False  # for its fused attention, so a checkpoint's graph is built so
     # In place of `choices`, for the methods that quantize activations.
     activation_choices: dict[str, tuple[Any, ...]] = field(
         default_factory=lambda: {"format": ("qdq",), "weight_type": ("int8", "uint8", "safe")}
@@ -28,7 +29,7 @@ class Target:
 LEVEL_0_FIRST = (0, 1, 2, 3, 4)
 TARGETS = {
     "cpu": Target(None, activation_choices={}),
-    "cuda": Target("cuda", {"block_size": PORTABLE_BLOCKS, "accuracy_level": LEVEL_0_FIRST}),
+    "cuda": Target("cuda", {"block_size": PORTABLE_BLOCKS, "accuracy_level": LEVEL_0_FIRST}, needs_fp16=True),
     "webgpu": Target(
         "webgpu", {"block_size": PORTABLE_BLOCKS, "format": ("nbits",), "bits": (4, 8), "zero_points": ("integer",)}
     ),
@@ -42,6 +43,7 @@ TARGETS = {
             "bits": (4, 8),
             "zero_points": ("integer",),
         },
+        needs_fp16=True,
     ),
     # TensorRT takes blocks only of signed 4-bit weights.
     "tensorrt": Target(
@@ -55,6 +57,7 @@ TARGETS = {
             "accuracy_level": (0,),
         },
         positive_scales=True,
+        needs_fp16=True,
         activation_choices={"format": ("qdq",), "activations": ("int8", "fp8"), "weight_type": ("int8",)},
     ),
 }

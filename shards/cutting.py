@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 import onnx_ir as ir
 
+from shards.experts.mixture import Mixture
 from shards.graph import scale_folding
 from shards.graph.activation_widths import activation_widths
 from shards.graph.onnx_graph import inputs_of, is_standard, name_of, stored
@@ -15,7 +16,7 @@ from shards.graph.subgraph import Extractor
 from shards.graph.weight_uses import Use, by_activation, stream_of
 from shards.inputs.detect import main_output
 from shards.inventory import Inventory
-from shards.spec import Shard, Site, Step
+from shards.spec import ExpertSite, Shard, Site, Step
 from shards.weights.quantizer import Quantizer
 
 SEQUENCE_MAKERS = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitToSequence")
@@ -53,9 +54,11 @@ class Cutter:
         foldable: bool,
         peak_tracked: bool,
         selections: tuple[str, ...],
+        solves_experts: bool,
     ) -> None:
         self._inventory, self._quantizer = inventory, quantizer
         self._foldable, self._peak_tracked = foldable, peak_tracked
+        self._solves_experts = solves_experts
         self._ranged = quantizer.ranged(model.graph, inventory)
         self._extractor = Extractor(model, selections=selections)
         self._output = name_of(main_output(model.graph))
@@ -90,13 +93,18 @@ class Cutter:
     def shard(self, span: range) -> Shard:
         inventory = self._inventory
         every_use = [use for index in span for use in self._segments[index].uses]
-        uses = [use for use in every_use if use.matrix.name in inventory.weights]
+        experts = self._expert_sites(every_use)
+        apart = {weight.name for site in experts for weight in site.weights}
+        uses = [use for use in every_use if use.matrix.name in inventory.weights and use.matrix.name not in apart]
         products = [use for use in every_use if use.activation is not None]
-        sites = self._sites([use for use in products if use.matrix.name in inventory.in_sites])
+        sites = self._sites(
+            [use for use in uses if use.activation is not None and use.matrix.name in inventory.in_sites]
+        )
         names = dict.fromkeys(name_of(use.matrix) for use in uses if use.matrix.name not in inventory.in_sites)
         plain = [inventory.weights[name] for name in names if self._owner[name] in span]
         takes, gives = self._crossing(span.start), self._crossing(span.stop)
         wanted = gives + tuple(site.activation for site in sites)
+        wanted += tuple(name for site in experts for name in (site.mixture.tokens, site.mixture.router))
         nodes = self._extractor.nodes(takes, wanted) if self._peak_tracked else []
         tensors = (node for node in nodes if node.op_type not in SEQUENCE_MAKERS and not _rearranges_constant(node))
         peak_tracked = tuple(value.name for node in tensors for value in node.outputs if value.name)
@@ -114,12 +122,13 @@ class Cutter:
             program,
             tuple(sites),
             tuple(plain),
-            tuple(use.shape for use in products),
+            tuple(map(_work_of, products)),
             self._quantizer.method,
             peak_tracked,
             ranged,
             tuple(averaged.values()),
             tuple(self._crossing_bytes(index + 1) for index in span),
+            experts,
         )
 
     def steps(self, span: range, whole: Shard) -> Iterator[Step]:
@@ -139,6 +148,15 @@ class Cutter:
             program = self._extractor.extract(shard.takes, shard.gives + watched + shard.peak_tracked)
             shard = replace(shard, sites=sites, program=program)
             yield Step(index, shard, self._extractor.extract(shard.takes, watched), streams)
+
+    def _expert_sites(self, uses: list[Use]) -> tuple[ExpertSite, ...]:
+        weights, sites = self._inventory.weights, []
+        nodes = dict.fromkeys(use.node for use in uses if self._solves_experts and len(use.matrix.uses()) == 1)
+        for mixture in filter(None, map(Mixture.of, nodes)):
+            if mixture.up.name in weights and mixture.down.name in weights:
+                pair = weights[mixture.up.name], weights[mixture.down.name]
+                sites.append(ExpertSite(mixture.output, pair, mixture=mixture))
+        return tuple(sites)
 
     def _sites(self, uses: list[Use]) -> list[Site]:
         tables = {use.matrix for use in self._inventory.uses if use.activation is None}
@@ -222,6 +240,14 @@ class Cutter:
             segments[-1].uses += group
             reached = max(reached, self._position[group[-1].node])
         return segments
+
+
+def _work_of(use: Use) -> tuple[int, int]:
+    """K, and the columns that a token meets: of an MoE node, only those of its chosen experts."""
+    k, n = use.shape
+    if use.node.op_type != "MoE":
+        return k, n
+    return k, n // stored(use.matrix).shape[0] * use.node.attributes.get_int("k", 1)
 
 
 def _rearranges_constant(node: ir.Node) -> bool:

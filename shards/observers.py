@@ -1,5 +1,6 @@
 """What calibration learns from a shard's activations, and which sample is to blame if that is spoiled."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,10 +14,34 @@ from algorithms.metrics.sampling import TUNING_TOKENS
 from algorithms.statistics.hessian import LARGEST, Hessian
 from algorithms.statistics.histogram import Histogram
 from shards.errors import NotFiniteError
+from shards.experts.mixture import Mixture
 from shards.inputs.feeder import Batch, Microbatch, row_lengths
 from shards.spec import Site, Weight
 
 Peaks = dict[str, float | None]  # each value's largest magnitude; None if it is not a float
+
+
+@dataclass
+class Routed:
+    """The tokens that reached an MoE node, and its router's logits for them."""
+
+    tokens: list[np.ndarray] = field(default_factory=list)
+    logits: list[np.ndarray] = field(default_factory=list)
+
+    def add(self, mixture: Mixture, batch: Batch, label: str) -> None:
+        for values, _, numbers in batch:
+            self.tokens.append(values[mixture.tokens].reshape(-1, mixture.width).astype(np.float32))
+            self.logits.append(values[mixture.router].reshape(-1, mixture.count).astype(np.float32))
+            for number, own in zip(numbers, np.array_split(self.tokens[-1], len(numbers)), strict=True):
+                if (_peak(own) or 0) > LARGEST**0.5:
+                    raise NotFiniteError(
+                        f"sample {number + 1} makes the input of {mixture.up.name!r} ({label}) infinite, NaN or too "
+                        "large to square"
+                    )
+
+    def joined(self) -> tuple[np.ndarray, np.ndarray]:
+        self.tokens, self.logits = [np.concatenate(self.tokens)], [np.concatenate(self.logits)]
+        return self.tokens[0], self.logits[0]
 
 
 @dataclass
@@ -29,6 +54,8 @@ class Observers:
     moments: dict[str, Moments] = field(default_factory=dict)
     tuning: dict[str, np.ndarray] = field(default_factory=dict)  # a few tokens of each site, to check its solve on
     peaks: Peaks = field(default_factory=dict)
+    routed: defaultdict[str, Routed] = field(default_factory=lambda: defaultdict(Routed))  # by expert site
+    routed_tuning: defaultdict[str, Routed] = field(default_factory=lambda: defaultdict(Routed))
 
     def add_site(self, site: Site, runs: list[np.ndarray], batch: Batch, label: str, device: Device) -> None:
         """`runs` are the site's activations for each microbatch, on the device."""
@@ -54,7 +81,7 @@ class Observers:
             self.moments[weight.ends[0]].add(values[weight.ends[0]], channels_first=bool(weight.kernel))
 
     def bands(self) -> Iterator[np.ndarray]:
-        """All but the peaks, in pieces, to carry to another machine."""
+        """All but the peaks and the routed tokens, in pieces, to carry to another machine."""
         yield from (self.tuning[name] for name in self.sites)
         for observer in (*self.sites.values(), *self.histograms.values(), *self.moments.values()):
             yield from observer.bands()

@@ -34,7 +34,7 @@ class Draft:
 def rewrite_weights(draft: Draft, shards: Sequence[Shard], accuracy_level: int) -> None:
     """Equalize each site, and replace the nodes whose weights are in blocks."""
     editor, uses = draft.editor, draft.uses
-    for site in (site for shard in shards for site in shard.sites):
+    for site in (site for shard in shards for site in (*shard.sites, *shard.experts)):
         _equalize(editor, site, [use for weight in site.weights for use in uses.get(weight.name, ())])
     weights = [weight for shard in shards for weight in shard.weights if weight.name in uses and not weight.linear]
     parts = {weight.name: _declare(editor, weight, uses[weight.name]) for weight in weights}
@@ -47,7 +47,7 @@ def rewrite_weights(draft: Draft, shards: Sequence[Shard], accuracy_level: int) 
             elif not weight.experts:
                 result = quantized_nodes.multiply(editor, weight, use.node, parts[weight.name], accuracy_level)
             elif use.node.graph is not None:
-                result = quantized_nodes.mix_experts(editor, weight, use.node, parts)
+                result = quantized_nodes.mix_experts(editor, weight, use.node, parts, accuracy_level)
             else:  # the node's first weight has replaced it
                 continue
             editor.replace(use.node, result)

@@ -1,6 +1,6 @@
 """Run programs in ONNX Runtime."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -44,6 +44,10 @@ class Runner:
         self._session: ort.InferenceSession | None = None
         self._buffers: dict[str, np.ndarray] = {}
         reader.hold(tensor for tensor in program.tensors if tensor.name not in self._substitutes)
+
+    def prepared(self, batches: Iterable[Batch]) -> Iterable[Batch]:
+        """The batches as `run` takes them, if that needs work on several at once."""
+        return batches
 
     def run(self, microbatch: Microbatch, wanted: Sequence[str]) -> Microbatch:
         """The same samples, with the `wanted` values."""

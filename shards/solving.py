@@ -165,7 +165,7 @@ def _round(weight: Weight, quantize: Rounding, reader: Reader, threads: int, sol
     sample = np.empty((weight.k, -(-weight.n // step)), np.float32)
 
     def round_band(rows: slice) -> None:
-        band = _finite(weight, reader.rows(weight.tensor, rows).astype(np.float32, copy=False))
+        band = check_finite(weight, reader.rows(weight.tensor, rows).astype(np.float32, copy=False))
         if weight.transposed:
             sample[:, -(-rows.start // step) : -(-rows.stop // step)] = band[-rows.start % step :: step].T
         else:
@@ -200,10 +200,10 @@ def read_matrices(site: Site, reader: Reader) -> dict[str, np.ndarray]:
 
 def read_matrix(weight: Weight, reader: Reader) -> np.ndarray:
     array = reader.array(weight.tensor).astype(np.float32, copy=False)
-    return _finite(weight, array.T if weight.transposed else array)
+    return check_finite(weight, array.T if weight.transposed else array)
 
 
-def _finite(weight: Weight, values: np.ndarray) -> np.ndarray:
-    if not np.isfinite(values).all():
+def check_finite(weight: Weight, values: np.ndarray) -> np.ndarray:
+    if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
         raise InputError(f"The weight {weight.name!r} holds NaN or infinite values. Export the model again.")
     return values

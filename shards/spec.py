@@ -7,6 +7,7 @@ import numpy as np
 
 from algorithms.grids.grid import Grid
 from algorithms.grids.linear import Linear
+from shards.experts.mixture import Mixture
 from shards.tensors import TensorRef
 
 Form = Literal["nbits", "qdq"]
@@ -99,6 +100,13 @@ class Site:
         return [each for weight in self.weights for each in weight.variants]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExpertSite(Site):
+    """An MoE node, with its up and its down projections. Other sites may share its input, so its output names it."""
+
+    mixture: Mixture
+
+
 @dataclass(frozen=True)
 class Program:
     """A runnable part of a graph. `proto` declares `tensors` as external, and its `inputs` have no types yet."""
@@ -108,6 +116,7 @@ class Program:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     qdq_level: int = 1  # the accuracy level at which the runtime is to fuse DequantizeLinear
+    mixtures: tuple[Mixture, ...] = ()  # those of its MoE nodes that can be run an expert at a time
 
 
 @dataclass(frozen=True)
@@ -125,6 +134,7 @@ class Shard:
     ranged: tuple[str, ...] = ()  # values whose histograms are wanted
     averaged: tuple[Weight, ...] = ()  # one for each input whose channels' means are wanted
     step_bytes: tuple[int, ...] = (0,)  # about what one token takes across the cut after each of its segments
+    experts: tuple[ExpertSite, ...] = ()
 
     @property
     def carried_bytes(self) -> int:
@@ -132,7 +142,7 @@ class Shard:
 
     @property
     def is_observed(self) -> bool:
-        return bool(self.sites or self.peak_tracked or self.ranged or self.averaged)
+        return bool(self.sites or self.experts or self.peak_tracked or self.ranged or self.averaged)
 
     @property
     def hessian_sites(self) -> list[Site]:
@@ -149,7 +159,7 @@ class Shard:
 
     @property
     def weights(self) -> list[Weight]:
-        return [weight for site in self.sites for weight in site.weights] + list(self.plain)
+        return [weight for site in (*self.sites, *self.experts) for weight in site.weights] + list(self.plain)
 
 
 @dataclass(frozen=True)
@@ -167,6 +177,7 @@ class SolveLog:
     """What solving a shard showed. Errors are relative and squared, and are kept by the weights' labels."""
 
     tokens: dict[str, int] = field(default_factory=dict)  # that each calibrated weight saw
+    expert_tokens: dict[str, list[int]] = field(default_factory=dict)  # that were routed to each of a weight's experts
     rounded: dict[str, str] = field(default_factory=dict)  # weights that were rounded instead, with the reason
     peaks: dict[str, float | None] = field(default_factory=dict)  # of tracked values; None if not a float
     errors: dict[str, float] = field(default_factory=dict)  # on tuning tokens

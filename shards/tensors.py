@@ -9,6 +9,7 @@ import xxhash
 
 from shards.errors import DamagedError
 from shards.readahead import ahead
+from shards.recipes import Replayer, recipe_at
 
 # Shape inference cannot see into external data, so tensors up to this size are kept in the graph.
 INLINE_LIMIT = 1024
@@ -26,7 +27,7 @@ class Files(Protocol):
 
 @dataclass(frozen=True)
 class TensorRef:
-    """Where a tensor's bytes are: in a data file, or (from a model with inline weights) right here."""
+    """Where a tensor's bytes are: in a data file, behind a recipe, or (from a model with inline weights) right here."""
 
     name: str
     dtype: np.dtype
@@ -46,6 +47,7 @@ class Reader:
         self._files = files
         self.reads_ahead = files.reads_ahead
         self._held: dict[str, np.ndarray] = {}
+        self._replayer = Replayer(files.read_range)
 
     def hold(self, tensors: Iterable[TensorRef]) -> None:
         """A remote store fetches a large tensor in parts side by side. Small ones go side by side here."""
@@ -61,14 +63,17 @@ class Reader:
         if tensor.inline is not None or start == stop:
             return np.frombuffer(tensor.inline or b"", np.uint8)[start:stop]
         if tensor.row_bytes is None:
-            return self._files.read_range(tensor.location, tensor.offset + start, stop - start)
+            return self._read(tensor, start, stop - start)
         width, stride = tensor.nbytes // tensor.shape[0], tensor.row_bytes
         first, last = start // width, (stop - 1) // width
-        content = self._files.read_range(
-            tensor.location, tensor.offset + first * stride, (last - first) * stride + width
-        )
+        content = self._read(tensor, first * stride, (last - first) * stride + width)
         rows = np.lib.stride_tricks.sliding_window_view(content, width)[::stride]
         return rows.flatten()[start - first * width : stop - first * width]
+
+    def _read(self, tensor: TensorRef, start: int, length: int) -> np.ndarray:
+        if recipe := recipe_at(tensor.location):
+            return self._replayer.raw(recipe, tensor.dtype, tensor.offset + start, length)
+        return self._files.read_range(tensor.location, tensor.offset + start, length)
 
     def checked(self, solved: TensorRef) -> np.ndarray:
         """All of a solved tensor's bytes."""

@@ -1,17 +1,23 @@
 """Return the most harmful operators to float, until a score is within the tolerated loss."""
 
 import math
+import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from functools import cache
+from pathlib import Path
 
 from pipeline.job import Job
-from pipeline.models.source import ModelFiles
+from pipeline.models.source import GRAPH_FILE, ModelFiles, Source
 from pipeline.output.stitch import Stitched
 from pipeline.report import AccuracyTuning, Trial, finite
 from pipeline.schedules.wave import LaneInput
+from pipeline.storage.folders import LocalFolder
 from pipeline.validation.comparison import compare_with
 from pipeline.workers.executor import Executor
+from shards import stitching
 from shards.errors import InputError
+from shards.tensors import Reader
 
 TOLERANCE = 1e-9  # 99 of 100 is within 1%, whatever floating point says
 
@@ -27,11 +33,26 @@ def metric_of(job: Job, model: ModelFiles) -> float:
         raise InputError(f"The metric returned a {type(score).__name__}. Return a number; higher is better.") from None
 
 
+def _float_metric(job: Job, source: Source) -> float:
+    """A metric takes a file. So for it alone, a checkpoint is written out in float, until it has been scored."""
+    if not source.built:
+        return metric_of(job, source.saved)
+    with tempfile.TemporaryDirectory(prefix="shardquant-") as directory:
+        folder, (model,) = LocalFolder(Path(directory)), source.load()
+        origins = stitching.Origins(Reader(source.weights), Reader(source.weights))
+        data_files = list(zip(["model.onnx.data"], stitching.lay_out(model, {}, (), origins, sys.maxsize), strict=True))
+        for name, pieces in data_files:
+            folder.write(name, stitching.file_content(pieces, origins))
+        for name, content in (source.companions | {GRAPH_FILE: stitching.graph_content(model, data_files)}).items():
+            folder.write(name, [content])
+        return metric_of(job, ModelFiles(folder, [], [GRAPH_FILE]))
+
+
 class Tuner:
-    def __init__(self, job: Job, original: ModelFiles) -> None:
+    def __init__(self, job: Job, source: Source) -> None:
         """A metric that cannot score the float model is refused before any work."""
         self._job = job
-        self._float_score = metric_of(job, original) if job.metric else 0.0
+        self._float_score = _float_metric(job, source) if job.metric else 0.0
         if not math.isfinite(self._float_score):
             raise InputError(f"The metric gives the float model {self._float_score}. It must give a finite number.")
 

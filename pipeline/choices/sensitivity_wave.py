@@ -55,7 +55,7 @@ class SensitivityTask(ForwardTask, ABC):
         return Reader(self.solutions).checked(self.tensors[result_key(part, owner)])
 
     def _outputs(self, context: Context) -> Iterator[Batch]:
-        reader, first = Reader(self.weights.folder), list[Microbatch]()
+        reader, first = Reader(self.weights), list[Microbatch]()
         runner = Runner(self.shard.program, self.feeder, reader, context.device)
         with arriving(self.lanes[0], self.span.start, context) as batches:
             for batch in batches:

@@ -54,6 +54,9 @@ class WeightSensitivityTask(SensitivityTask):
     def _restored(self, weight: Weight) -> np.ndarray:
         """What a stored candidate amounts to in the float graph, which is not equalized."""
         W = unpacked(weight, {part: self.solved_bytes(part, weight.label) for part in layout(weight)})
+        for experts in self.shard.experts:
+            if experts.weights[0].name == weight.name:
+                W /= self.solved_bytes("gains", experts.activation).view(np.float32)[:, None]
         for site in self.shard.sites:
             if any(other.name == weight.name for other in site.weights):
                 W /= self.solved_bytes("gains", site.activation).view(np.float32)[:, None]

@@ -15,13 +15,14 @@ import onnxruntime
 
 from algorithms.compute.device import Device
 from algorithms.metrics.divergence import Divergence
+from pipeline.checkpoints.opening import open_checkpoint
 from pipeline.data.samples import Rows, count_tokens, cut_into_rows, row_length, take_tokens
 from pipeline.data.tokens import Tokenization
 from pipeline.evaluation import measurements
 from pipeline.evaluation.exam import Exam, set_exam
-from pipeline.evaluation.isolation import isolated
 from pipeline.evaluation.measurements import Profile
 from pipeline.evaluation.ranking import Evaluation, Score, ranked
+from pipeline.isolation import isolated
 from pipeline.job import GATE_TOKENS, Job
 from pipeline.models.feeders import token_feeder_of
 from pipeline.models.finding import find_model
@@ -29,6 +30,7 @@ from pipeline.models.source import Source, open_source
 from pipeline.progress import Progress
 from pipeline.redaction import redacted
 from pipeline.report import finite
+from pipeline.validation.whole_tasks import ChainedModel, whole_source
 from pipeline.version import __version__
 from pipeline.workers import machine
 from shards import views
@@ -108,9 +110,11 @@ def evaluate(
 def _enter(url: Location, original: Source | None) -> ComparedModel:
     name = redacted(os.fspath(url))
     folder, graphs, _ = find_model(os.fspath(url))
-    if not graphs:
-        raise InputError(f"{name} is a safetensors checkpoint. Pass an ONNX export of it.")
-    source = open_source(folder, graphs)
+    if graphs:
+        source = open_source(folder, graphs)
+    else:  # for the CPU, and taking token ids
+        job = Job(os.fspath(url), "unused", layout="transformers.js")  # that layout's decoder takes tokens
+        source = open_checkpoint(folder, job, None, Progress(quiet=True))
     if original:  # other tools often write the graph alone, and the configs say how to feed it
         source = replace(source, companions=original.companions | source.companions)
     view = views.flat_view(source.load())
@@ -169,10 +173,14 @@ class _Bench:
         self._models = models
         self._progress = progress
         self._threads = device.threads
-        self._loaders = []
+        self._loaders: list[Callable[[], WholeModel]] = []
         for model in models:
-            graphs = downloads.enter_context(model.source.saved.graphs_on_disk())
-            self._loaders.append(partial(WholeModel.load, graphs, model.feeder, device, qdq_level))
+            whole = whole_source(model.source, model.feeder, qdq_level)
+            if isinstance(whole, ChainedModel):
+                self._loaders.append(partial(whole.load, device))
+            else:
+                graphs = downloads.enter_context(whole.files.graphs_on_disk())
+                self._loaders.append(partial(WholeModel.load, graphs, model.feeder, device, qdq_level))
 
     def scores(self, rows: Rows, exam: Exam | None) -> list[Score]:
         everyone = range(len(self._models))

@@ -67,7 +67,7 @@ def with_attachments(source: Source, folder: Folder, is_loose: bool, excluded: C
     for home in homes_of(folder):
         has_configs = any(map(_is_config, home.listing()))
         walk.enter(home, "", is_shared=not has_configs and (is_loose or home != folder))
-    fellows = dict(_named_graphs(source))
+    fellows = {} if source.built else dict(_named_graphs(source))
     attachments = {name: file for name, file in walk.kept.items() if name not in source.companions} | fellows
     taken = {*attachments, *source.companions, *source.files}
     left = {name: reason for name, reason in walk.left.items() if name not in taken}
@@ -129,7 +129,8 @@ class _Walk:
             return OTHER_WEIGHTS
         if is_shared and not own.startswith(tuple(f"{graph.removesuffix('.onnx')}." for graph in graphs)):
             return ELSEWHERE
-        own_file = next(iter(graphs)) if self._source.folder == self._folder else "config.json"  # of a checkpoint
+        is_checkpoint = self._source.built or self._source.folder != self._folder
+        own_file = "config.json" if is_checkpoint else next(iter(graphs))
         return LINK if leads_out(home, name, self._folder, own_file) else None
 
 

@@ -20,12 +20,14 @@ from shards.errors import InputError
 from shards.graph import onnx_graph
 from shards.graph.inline_weights import without_weights
 from shards.inputs.token_feeder import EMBEDDINGS
+from shards.recipes import files_behind
 from shards.spec import Shard
 from shards.tensors import Reader
 
 GRAPH_FILE = "model.onnx"
 GENAI_CONFIG = "genai_config.json"
 TOKENIZER_FILE = "tokenizer.json"
+MADE_FILE = "made-tensors"  # those that a graph builder computed, such as rotary tables
 PROTOBUF_LIMIT = 2**31
 COMPANION_LIMIT = 2**28
 CONFIGS = ("config.json", GENAI_CONFIG, "tokenizer_config.json")
@@ -53,10 +55,23 @@ class WeightFiles:
 
     folder: Folder
     quick_digests: Mapping[str, str] = field(default_factory=dict)
+    made: bytes | Folder = field(default=b"", repr=False)  # the content of `MADE_FILE`, or where workers find it
+
+    @property
+    def reads_ahead(self) -> int:
+        return self.folder.reads_ahead
+
+    def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
+        if name != MADE_FILE or not self.made:
+            return self.folder.read_range(name, offset, length)
+        if isinstance(self.made, bytes):
+            return np.frombuffer(self.made, np.uint8, length, offset)
+        return self.made.read_range(name, offset, length)
 
     def check(self, shard: Shard) -> None:
         """Nothing made from other bytes may be stored under this job's key, even if the driver dies."""
-        used = {tensor.location for tensor in (*shard.program.tensors, *(weight.tensor for weight in shard.weights))}
+        tensors = (*shard.program.tensors, *(weight.tensor for weight in shard.weights))
+        used = {name for tensor in tensors for name in files_behind(tensor.location)}
         if any(self.folder.quick_digest(name) != self.quick_digests[name] for name in used & self.quick_digests.keys()):
             raise InputError(f"The model in {self.folder.label()} changed during the run. Run again.")
 
@@ -76,6 +91,17 @@ class ModelFiles:
 
 
 @dataclass(frozen=True)
+class BuiltParts:
+    """What a source has if its graph was built for a checkpoint. Its weights are then recipes."""
+
+    made: bytes = field(repr=False)  # the content of `MADE_FILE`
+    fellows: dict[str, bytes] = field(repr=False)  # the graphs that go to OUTPUT in float, such as a vision encoder
+    float_bytes: int  # that an export of the decoder would have
+    becomes_fp16: bool  # for its target's sake
+    home: Folder | None = None  # of `MADE_FILE`, once the job has a place for it
+
+
+@dataclass(frozen=True)
 class Source:
     folder: Folder
     graphs: dict[str, bytes]  # an encoder comes before its decoder
@@ -86,6 +112,7 @@ class Source:
     attachments: dict[str, Attachment] = field(default_factory=dict)  # the other files that its loaders may need
     left_behind: dict[str, str] = field(default_factory=dict)  # the rest of its folder, with the reasons
     embedding_graph: str | None = None  # the file that is to turn token ids into this decoder's input
+    built: BuiltParts | None = None
 
     def load(self) -> list[ir.Model]:
         """Fresh copies of the graphs, without their weights."""
@@ -108,11 +135,19 @@ class Source:
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.graphs.values())) + sum(self.data_sizes.values())
+        data_bytes = self.built.float_bytes if self.built else sum(self.data_sizes.values())
+        return sum(map(len, self.graphs.values())) + data_bytes
 
     @property
     def files(self) -> list[str]:
         return list(self.graphs | self.data_sizes)
+
+    @property
+    def fellows(self) -> dict[str, ir.Model]:
+        """Fresh copies of the built graphs that are not quantized."""
+        return (
+            {name: onnx_graph.load(content, name) for name, content in self.built.fellows.items()} if self.built else {}
+        )
 
     @property
     def saved(self) -> ModelFiles:
@@ -120,10 +155,12 @@ class Source:
 
     @cached_property
     def weights(self) -> WeightFiles:
-        return WeightFiles(self.folder, {name: self.folder.quick_digest(name) for name in self.data_sizes})
+        digests = {name: self.folder.quick_digest(name) for name in self.data_sizes}
+        return WeightFiles(self.folder, digests, self.built.home or self.built.made if self.built else b"")
 
     def fingerprint(self) -> list[str]:
-        return [*map(xxhash.xxh3_128_hexdigest, self.graphs.values()), *map(self.folder.fingerprint, self.data_sizes)]
+        contents = [*self.graphs.values(), *([self.built.made, *self.built.fellows.values()] if self.built else [])]
+        return [*map(xxhash.xxh3_128_hexdigest, contents), *map(self.folder.fingerprint, self.data_sizes)]
 
     def first_not_finite(self) -> str | None:
         """The first weight that holds NaN or infinities. It may read them all, so it is for explaining a failure."""
@@ -131,7 +168,7 @@ class Source:
             used = (value for node in model.graph.all_nodes() for value in node.inputs if value is not None)
             for value in dict.fromkeys(value for value in used if value.is_initializer()):
                 if value.const_value is not None and value.const_value.dtype.is_floating_point():
-                    values = Reader(self.folder).array(onnx_graph.stored(value))
+                    values = Reader(self.weights).array(onnx_graph.stored(value))
                     # Masks and the bounds of a Clip are infinite on purpose, but hold few distinct values.
                     if np.isnan(values).any() or (np.isinf(values).any() and len(np.unique(values)) > 3):
                         return value.name
@@ -190,10 +227,10 @@ def _escapes(folder: Folder, graph_name: str, location: str) -> bool:
     parts = PureWindowsPath(location)  # it splits at both kinds of slash
     if parts.anchor or ".." in PureWindowsPath(posixpath.normpath(parts.as_posix())).parts:
         return True
-    return _links_out(folder, location, folder, graph_name)
+    return links_out(folder, location, folder, graph_name)
 
 
-def _links_out(home: Folder, name: str, graph_folder: Folder, graph_name: str) -> bool:
+def links_out(home: Folder, name: str, graph_folder: Folder, graph_name: str) -> bool:
     if not isinstance(home, LocalFolder) or not isinstance(graph_folder, LocalFolder):
         return False
     path = home.path / name
@@ -206,7 +243,7 @@ def _links_out(home: Folder, name: str, graph_folder: Folder, graph_name: str) -
 
 def leads_out(home: Folder, name: str, graph_folder: Folder, graph_name: str) -> bool:
     """Whether it is a link to something that is not a model's. A copy of that might be published."""
-    return _links_out(home, name, graph_folder, graph_name) and not _is_borrowed(home, name)
+    return links_out(home, name, graph_folder, graph_name) and not _is_borrowed(home, name)
 
 
 def _is_borrowed(home: Folder, name: str) -> bool:

@@ -81,6 +81,7 @@ def _shard_result(shard: Shard, solve_log: SolveLog, resumed: bool) -> ShardResu
         weights=list(results),
         results=results,
         tokens=solve_log.tokens,
+        expert_tokens=solve_log.expert_tokens,
         rounded=solve_log.rounded,
         seconds=round(solve_log.seconds, 3),
         resumed=resumed,

@@ -8,7 +8,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from pipeline.models.feeders import tensor_feeder_of, token_feeder_of
-from pipeline.models.source import ModelFiles, Source
+from pipeline.models.source import ModelFiles, Source, WeightFiles
 from pipeline.planning import costs
 from pipeline.planning.naming import DATA_FILE, Naming
 from pipeline.planning.plan import Plan, Rewritten
@@ -41,6 +41,10 @@ class Stitched:
         """Where the graphs look for their data files."""
         return self.saved.folder / posixpath.dirname(self.saved.graphs[0])
 
+    @property
+    def weights(self) -> WeightFiles:
+        return WeightFiles(self.folder)
+
     def load(self) -> list[ir.Model]:
         """As `Source.load`."""
         return [onnx_graph.load(self.saved.folder.read(name), "The stitched model") for name in self.saved.graphs]
@@ -70,19 +74,24 @@ class StitchTask(Task):
 
 def stitch(
     rewritten: Rewritten,
+    fellows: Mapping[str, ir.Model],
     solved: Calibrated,
     narrowed: Collection[str],
     naming: Naming,
     staging: Folder,
     executor: Executor,
 ) -> dict[str, File]:
-    """Write the data files side by side, and then the graphs. `rewritten` is left pointing at them."""
+    """Write the data files side by side, and then the graphs. `rewritten` is left pointing at them.
+
+    `fellows` are graphs that go along in float.
+    """
     origins = solved.origins
     new = {name: solved.tensors[key] for name, key in rewritten.result_keys.items()}
     tasks: list[StitchTask] = []
-    owners = []
-    for graph, model in zip(naming.graphs, rewritten.models, strict=True):
-        data_files = stitching.lay_out(model, new, narrowed, origins, naming.file_cap(rewritten.size))
+    owners, models = [], dict(zip(naming.graphs, rewritten.models, strict=True)) | dict(fellows)
+    for graph, model in models.items():
+        changes = ({}, ()) if graph in fellows else (new, narrowed)
+        data_files = stitching.lay_out(model, *changes, origins, naming.file_cap(rewritten.size))
         for index, pieces in enumerate(data_files):
             cost = costs.copy_cost(sum(piece.tensor.nbytes for piece in pieces))
             name = naming.data_file(graph, index)
@@ -90,7 +99,7 @@ def stitch(
             owners.append(graph)
     written = executor.run("Stitching", tasks)
     files = dict(written)
-    for graph, model in zip(naming.graphs, rewritten.models, strict=True):
+    for graph, model in models.items():
         own = zip(owners, written, tasks, strict=True)
         named = [(posixpath.basename(name), task.pieces) for owner, (name, _), task in own if owner == graph]
         files.update([staging.write(graph, [stitching.graph_content(model, named)])])

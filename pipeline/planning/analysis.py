@@ -14,6 +14,7 @@ from shards import views
 from shards.activations.config import ActivationConfig
 from shards.activations.quantizer import ActivationQuantizer
 from shards.errors import InputError
+from shards.experts.mixture import Mixture
 from shards.graph import last_token
 from shards.graph.onnx_graph import copy_of, float_type_of, is_fed
 from shards.graph.weight_uses import counted_tables
@@ -22,6 +23,7 @@ from shards.inputs.feeder import NO_INPUTS, Feeder
 from shards.inputs.tensor_feeder import is_language_model
 from shards.inventory import Inventory
 from shards.passes import opsets, split_qkv
+from shards.stitching import stitched_size
 from shards.weight_selection import take_inventory
 from shards.weights.quantizer import Quantizer
 
@@ -38,6 +40,7 @@ class Analysis:
     predicts_tokens: bool
     reads_rows: bool  # to calibrate or to choose on
     feeder: Feeder
+    fellow_bytes: int  # of the graphs that go to OUTPUT in float
 
     @property
     def runs_model(self) -> bool:
@@ -50,7 +53,7 @@ class Analysis:
 
     @property
     def rare_forms(self) -> list[str]:
-        """Those in the graph that change where it is cut. Most graphs have none."""
+        """Those in the graph that change where it is cut, or what is solved. Most graphs have none."""
         graph = self.view.graph
         forms = {
             "casts": any(use.matrix.dtype not in (None, use.dtype) for use in self.inventory.uses),
@@ -58,6 +61,7 @@ class Analysis:
             "counted positions": counted_tables(graph),
             "no table": self.inventory.head and embeddings_input(graph),
             "last token": self.feeder.selections,
+            "experts": self.quantizer.solves_experts and any(map(Mixture.of, graph)),
         }
         return [form for form, is_there in forms.items() if is_there]
 
@@ -72,7 +76,8 @@ def analyse(job: Job, source: Source) -> Analysis:
     view = models[0] if is_flat else views.flat_view([*map(copy_of, models)])
 
     float_type = float_type_of(view.graph)
-    makes_fp16 = job.dtype == "fp16" and float_type != ir.DataType.FLOAT16
+    wants_fp16 = job.dtype == "fp16" or bool(source.built and source.built.becomes_fp16)
+    makes_fp16 = wants_fp16 and float_type != ir.DataType.FLOAT16
     if makes_fp16 and (float_type != ir.DataType.FLOAT or not is_flat or any(view.graph.subgraphs())):
         raise InputError("--dtype fp16 needs one fp32 graph with no branches or loops. Export it as fp16 instead.")
     scale_type = np.dtype(np.float16) if makes_fp16 else None
@@ -102,6 +107,7 @@ def analyse(job: Job, source: Source) -> Analysis:
         predicts_tokens=predicts,
         reads_rows=reads_rows,
         feeder=feeder,
+        fellow_bytes=sum(stitched_size(model, in_fp16=False) for model in source.fellows.values()),
     )
 
 

@@ -9,12 +9,15 @@ from algorithms.methods.registry import rounding_of
 from algorithms.statistics.hessian import buffered_tokens
 from pipeline.data.batches import BATCH_TOKENS
 from pipeline.workers.resources import Cost
+from shards.experts.mixture import Mixture
+from shards.experts.runner import WAITING_BYTES, holds_experts
 from shards.spec import Shard, Step
 from shards.weights import layout
 
 PROCESS_BYTES = 270 * 2**20  # Python and the libraries
 BAND_BYTES = 24 * 2**20
 HISTOGRAM_BYTES = 2**19
+WHOLE_MODEL_BYTES = 2**32
 LINEAR_BYTES_PER_WEIGHT = 9
 GPTQ_SECONDS_PER_WEIGHT = 10e-9
 SEARCH_SECONDS_PER_WEIGHT = 6e-9
@@ -28,6 +31,8 @@ SHARE_TOKENS, SHARE_FLOPS = 1024, 2e11  # the least that is worth loading a head
 BATCHES_IN_A_SHARE = 4  # fewer would cost more to store than to compute
 MOST_SHARES = 32
 SENSITIVITY_TOKENS = 512
+EXPERTS_AT_ONCE = 3
+ACTIVATIONS_WAITING = 9  # for each token before an MoE node, about as wide as its input each
 HEAD_WIDTH = 64  # attention keeps a square of scores for each head
 
 
@@ -38,6 +43,7 @@ class Workload:
     row_length: int
     tuning_tokens: int = 0  # that choices are made on
     tried_tokens: int = 0  # in the rows that trials are compared on
+    holds_experts: bool = False  # whether the job has tasks that run an MoE node whole
     token_bytes: int = 4  # of the samples themselves, which go along with their activations
 
     @property
@@ -49,7 +55,7 @@ def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> C
     """For a task that runs `tokens_run` through the shard, and may solve it."""
     sites = shard.hessian_sites if solves else []
     plain = [weight for weight in shard.plain if solves and not weight.linear]
-    held = _held_bytes(shard) if tokens_run or sites else 0
+    held = _held_bytes(shard, load.holds_experts) if tokens_run or sites else 0
     hessians = sum(4 * site.k**2 for site in sites)
     buffers = sum(4 * site.k * buffered_tokens(site.k) for site in sites)
     running = _running_bytes(shard, load) if tokens_run else 0
@@ -74,7 +80,30 @@ def shard_cost(shard: Shard, tokens_run: int, solves: bool, load: Workload) -> C
         memory += HISTOGRAM_BYTES * len(shard.ranged) + LINEAR_BYTES_PER_WEIGHT * max(sizes, default=0)
         counted = tokens_run * sum(k + n for k, n in shard.products) * shard.needs_ranges
         loops += SEARCH_SECONDS_PER_WEIGHT * sum(sizes) + SECONDS_PER_ACTIVATION * counted
+    for mixture in shard.program.mixtures if tokens_run else ():
+        is_solved = solves and any(site.mixture == mixture for site in shard.experts)
+        more = _expert_cost(mixture, shard, tokens_run, is_solved, load)
+        memory, flops, loops = memory + more.memory, flops + more.flops, loops + more.core_seconds
     return Cost(memory, flops, loops, SECONDS_PER_BYTE * moved, suits_gpu=True)
+
+
+def _expert_cost(mixture: Mixture, shard: Shard, tokens_run: int, is_solved: bool, load: Workload) -> Cost:
+    """What an MoE node adds, whose experts are read a few at a time: the tokens that wait for it, and its solve."""
+    parameters, inner = mixture.count * mixture.parameters, mixture.down.shape[2]
+    waiting = (
+        0 if holds_experts(mixture) else min(4 * tokens_run * ACTIVATIONS_WAITING * mixture.width, 2 * WAITING_BYTES)
+    )
+    memory, reading = waiting + 4 * EXPERTS_AT_ONCE * mixture.parameters, RTN_SECONDS_PER_WEIGHT * parameters
+    if not is_solved:
+        return Cost(memory, core_seconds=reading)
+    variants = [each for site in shard.experts if site.mixture == mixture for each in site.variants]
+    kept, squares = 4 * load.calibration_tokens * (mixture.width + 2 * mixture.count), mixture.width**2 + inner**2
+    solving = kept + sum(map(layout.size, variants)) + EXPERTS_AT_ONCE * (8 * squares + 16 * mixture.parameters)
+    routed = max(load.calibration_tokens * mixture.top_k, mixture.count * mixture.width)
+    flops = routed * (squares + 2 * mixture.parameters) + mixture.count * (mixture.width**3 + inner**3) / 3
+    flops += sum(each.k**2 * each.n for each in variants)
+    loops = (GPTQ_SECONDS_PER_WEIGHT + 3 * RTN_SECONDS_PER_WEIGHT) * sum(each.k * each.n for each in variants)
+    return Cost(kept + max(memory, solving), flops, reading + loops)
 
 
 def handover_costs(shard: Shard, tokens_run: int, load: Workload) -> tuple[Cost, Cost]:
@@ -120,7 +149,9 @@ def sequential_cost(shard: Shard, steps: Sequence[Step], load: Workload) -> Cost
 def probe_cost(shard: Shard) -> Cost:
     """The runtime turns one weight at a time back into fp32."""
     sizes = [weight.k * weight.n for weight in shard.weights]
-    return Cost(PROCESS_BYTES + 5 * max(sizes), core_seconds=RTN_SECONDS_PER_WEIGHT * sum(sizes))
+    packed = sum(layout.size(weight) for weight in shard.weights if weight.experts)
+    largest = max(weight.k * weight.n // (weight.experts or 1) for weight in shard.weights)
+    return Cost(PROCESS_BYTES + packed + 5 * largest, core_seconds=RTN_SECONDS_PER_WEIGHT * sum(sizes))
 
 
 def quantized_run_cost(shard: Shard, load: Workload) -> Cost:
@@ -156,6 +187,11 @@ def whole_model_cost(size: int) -> Cost:
     return Cost(PROCESS_BYTES + 2 * size, seconds=3 * SECONDS_PER_BYTE * size)
 
 
+def whole_model_limit(worker_bytes: int) -> int:
+    """The most that loading a model whole may take. A job's memory is to follow its layers, whatever is free."""
+    return max(worker_bytes, WHOLE_MODEL_BYTES)
+
+
 def chained_model_cost(size: int, worker_bytes: int) -> Cost:
     """Shard by shard, the steps read the model three times."""
     return Cost(worker_bytes, seconds=3 * whole_model_cost(size).seconds)
@@ -177,6 +213,9 @@ def _running_bytes(shard: Shard, load: Workload) -> int:
     return 4 * load.batch_tokens * (activations + heads * load.row_length + shard.carried_bytes)
 
 
-def _held_bytes(shard: Shard) -> int:
+def _held_bytes(shard: Shard, with_experts: bool = True) -> int:
     """A 16-bit tensor is held beside its fp32 copy."""
-    return sum(tensor.nbytes * (3 if tensor.dtype.itemsize == 2 else 1) for tensor in shard.program.tensors)
+    streamed = (mixture for mixture in shard.program.mixtures if not (with_experts or holds_experts(mixture)))
+    absent = {tensor.name for mixture in streamed for tensor in (mixture.up, mixture.down)}
+    tensors = [tensor for tensor in shard.program.tensors if tensor.name not in absent]
+    return sum(tensor.nbytes * (3 if tensor.dtype.itemsize == 2 else 1) for tensor in tensors)

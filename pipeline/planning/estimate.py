@@ -73,7 +73,7 @@ def seconds_on(plan: Plan, workers: Sequence[Worker]) -> float:
         heads = costs.comparison_shares(plan.parts[-1].shard, load, batches, len(workers))
         stages += [[SimulatedWaveTask(cost, batches) for cost in gate], [SimulatedTask(cost) for _, cost in heads]]
         whole = costs.whole_model_cost(plan.output_bytes)
-        if not any(whole.memory <= worker.memory for worker in workers):
+        if whole.memory > min(costs.whole_model_limit(plan.worker_bytes), max(worker.memory for worker in workers)):
             whole = replace(costs.chained_model_cost(plan.output_bytes, plan.worker_bytes), memory=0)
         stages.append([SimulatedTask(whole)])
     return sum(simulate(stage, workers) for stage in stages)

@@ -88,7 +88,7 @@ class Naming:
         files: dict[str, File | None] = {name: described(content) for name, content in self.companions().items()}
         for name, attachment in self.attachments.items():
             files[name] = attachment.folder.describe(attachment.name) if output.size(name) is not None else None
-        unknown = list(self.graphs)
+        unknown = [*self.graphs, *(self._source.built.fellows if self._source.built else ())]
         if self.for_web:
             present = (f"{WEB_FOLDER}/{name}" for name in (output / WEB_FOLDER).listing())
             data = [name for name in present if re.sub(r"_data(_[0-9]+)?$", "", name) in self.graphs]

@@ -73,7 +73,7 @@ def make_plan(analysis: Analysis, load: Workload, memory: int, solved: Collectio
     parts = cut(analysis, load, memory, solved, widths, is_sequential)
     foreseen = rewrite(analysis, parts)
     files = min(-(-foreseen.size // file_cap(analysis.job, foreseen.size)), len(foreseen.result_keys))
-    return Plan(analysis, parts, load, memory, foreseen.float_weights, foreseen.size, files)
+    return Plan(analysis, parts, load, memory, foreseen.float_weights, foreseen.size + analysis.fellow_bytes, files)
 
 
 def cut(
@@ -87,6 +87,7 @@ def cut(
         foldable=analysis.view is analysis.models[0],
         peak_tracked=analysis.is_fp16 and analysis.reads_rows and analysis.quantizer.tracks_peaks,
         selections=analysis.feeder.selections,
+        solves_experts=analysis.quantizer.solves_experts and not is_sequential,
     )
     layers = cutter.layers()
 

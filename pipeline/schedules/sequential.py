@@ -58,7 +58,7 @@ class SequentialSchedule:
         started, solve_log, results = time.monotonic(), SolveLog(), Scratch(self.scratch / "solved")
         for step in part.steps:
             inputs = StepInputs(
-                step, self.source.folder, self.plan.feeder, *self._lanes, self.lane_input.fitted,
+                step, self.source.weights, self.plan.feeder, *self._lanes, self.lane_input.fitted,
                 Scratch(self.scratch / "step"), results, hands_on or step is not part.steps[-1],
             )  # fmt: skip
             self._take_step(label, part, inputs, solve_log)

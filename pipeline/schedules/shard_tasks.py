@@ -12,6 +12,7 @@ from pipeline.models.source import WeightFiles
 from pipeline.storage.store import Lane, Scratch, Solutions
 from pipeline.workers.context import Context, arriving
 from pipeline.workers.scheduler import Task
+from shards.experts.runner import ExpertRunner
 from shards.inputs.feeder import Batch, Feeder
 from shards.observers import Observers, check_statistics, track_peaks
 from shards.runtime import Runner
@@ -46,15 +47,18 @@ class ForwardTask(Task):
             lane.discard(self.span.start)
 
     def run(self, context: Context) -> Any:
-        self.forward(Reader(self.weights.folder), context)
+        self.forward(Reader(self.weights), context)
 
     def forward(self, reader: Reader, context: Context) -> Observers:
         device = context.cpu if self.quantized else context.device
-        runner = Runner(self.shard.program, self.feeder, reader, device, self.quantized)
+        if self.shard.program.mixtures and not self.quantized:
+            runner: Runner = ExpertRunner(self.shard.program, self.feeder, reader, device)
+        else:
+            runner = Runner(self.shard.program, self.feeder, reader, device, self.quantized)
         self.weights.check(self.shard)
         for lane in self.lanes:
             with arriving(lane, self.span.start, context) as batches, self._handing_on(lane) as hand_on:
-                for index, batch in enumerate(batches):
+                for index, batch in enumerate(runner.prepared(batches)):
                     hand_on(index, runner.run_all(batch, self.shard.gives))
         return self._observe(runner, context)
 
@@ -96,18 +100,24 @@ class ObserveTask(ForwardTask):
         observers = self.quantizer.observers(shard, self.tokens, device)
         gives = shard.gives if self.hands_on else ()
         activations = [site.activation for site in shard.sites]
+        routing = [name for site in shard.experts for name in (site.mixture.tokens, site.mixture.router)]
         with arriving(lane, self.span.start, context) as batches, self._handing_on(lane) as hand_on:
-            for index, batch in enumerate(batches):
+            for index, batch in enumerate(runner.prepared(batches)):
                 is_fitted = index < self.fitted
                 ranged = shard.ranged if is_fitted else ()
                 averaged = shard.averaged if is_fitted and index % math.ceil(self.fitted / AVERAGED) == 0 else ()
-                wanted = [*gives, *shard.peak_tracked, *ranged, *(weight.ends[0] for weight in averaged)]
+                wanted = [*gives, *shard.peak_tracked, *ranged, *(weight.ends[0] for weight in averaged), *routing]
                 batch, on_device = runner.observe(batch, wanted, activations)
                 track_peaks(observers.peaks, shard.peak_tracked, batch)
                 if gives:
                     hand_on(index, [microbatch.only(gives) for microbatch in batch])
                 for microbatch in batch:
                     observers.add_ranges(microbatch, ranged, averaged, self.label, device.threads)
+                for experts in shard.experts:
+                    if index == self.fitted % lane.batches:
+                        observers.routed_tuning[experts.activation].add(experts.mixture, batch, self.label)
+                    if is_fitted:
+                        observers.routed[experts.activation].add(experts.mixture, batch, self.label)
                 # Each sum and check waits for the device, so the runtime cannot reuse a buffer that is still in use.
                 for site in shard.sites:
                     runs = [values[site.activation] for values in on_device]
@@ -132,7 +142,7 @@ class SolveTask(Task):
     solutions: Solutions
 
     def run(self, context: Context) -> None:
-        self.solve(Observers(), Reader(self.weights.folder), time.monotonic(), context)
+        self.solve(Observers(), Reader(self.weights), time.monotonic(), context)
 
     def solve(self, observers: Observers, reader: Reader, started: float, context: Context) -> None:
         context.device.release()
@@ -159,7 +169,7 @@ class QuantizeTask(Task):
         self.forward.discard_input()
 
     def run(self, context: Context) -> None:
-        started, reader = time.monotonic(), Reader(self.solve.weights.folder)
+        started, reader = time.monotonic(), Reader(self.solve.weights)
         self.solve.solve(self.forward.forward(reader, context), reader, started, context)
 
 
@@ -172,7 +182,7 @@ class HandOverTask(Task):
     statistics: Scratch
 
     def run(self, context: Context) -> None:
-        self.statistics.put("observers", self.observe.forward(Reader(self.observe.weights.folder), context).bands())
+        self.statistics.put("observers", self.observe.forward(Reader(self.observe.weights), context).bands())
 
 
 @dataclass(frozen=True)
@@ -182,7 +192,7 @@ class TakeOverTask(Task):
     tokens: int
 
     def run(self, context: Context) -> None:
-        solve, started, reader = self.solve, time.monotonic(), Reader(self.solve.weights.folder)
+        solve, started, reader = self.solve, time.monotonic(), Reader(self.solve.weights)
         reader.hold(weight.tensor for site in solve.shard.sites for weight in site.weights)
         observers = solve.quantizer.observers(solve.shard, self.tokens, context.device)
         observers.merge(self.statistics.get("observers"))

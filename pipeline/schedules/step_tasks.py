@@ -11,7 +11,6 @@ from algorithms.grids.grid import Quantized
 from algorithms.solver.fitting import as_stored
 from algorithms.statistics.hessian import Hessian
 from pipeline.models.source import WeightFiles
-from pipeline.storage.folders import Folder
 from pipeline.storage.store import Lane, Scratch, Solutions
 from pipeline.workers.context import Context
 from pipeline.workers.scheduler import Task
@@ -33,7 +32,7 @@ class StepInputs:
     """What a step's tasks share. Batches past the first `fitted` are for tuning."""
 
     step: Step
-    weights: Folder
+    weights: WeightFiles
     feeder: Feeder
     floats: Lane
     quantized: Lane
@@ -202,7 +201,7 @@ class FinishTask(Task):
                 matrices[weight.name] = matrices[weight.name] / gains
             return solving.site_tensors(site, solved, matrices, solve_log)
 
-        reader, threads = Reader(self.weights.folder), context.device.threads
+        reader, threads = Reader(self.weights), context.device.threads
         tensors = self.solutions.put_tensors(
             self.span, solving.shard_tensors(self.shard, finish_site, reader, threads, solve_log)
         )

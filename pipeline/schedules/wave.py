@@ -81,7 +81,7 @@ def solve_shards(
 
 
 def _handover(observe: ObserveTask, solve: SolveTask, split: tuple[Cost, Cost]) -> tuple[Task, Task] | None:
-    if observe.shard.peak_tracked:  # peaks are not carried
+    if observe.shard.peak_tracked or observe.shard.experts:  # peaks and routed tokens are not carried
         return None
     statistics = Scratch(observe.calibration.folder / "statistics" / uuid.uuid4().hex)
     return (

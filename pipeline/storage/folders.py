@@ -109,6 +109,10 @@ class Folder(ABC):
     def flush(self, names: Iterable[str]) -> None:  # noqa: B027
         """Make these files, and their names, outlast a power cut. An object store's already do."""
 
+    def pinned(self) -> "Folder":
+        """The same folder, at the version that it has now, if it has versions."""
+        return self
+
     def is_blocked(self, name: str) -> bool:
         """Whether a link or a folder has this name, or a file has that of a folder on the way to it."""
         return False

@@ -7,6 +7,7 @@ class StoredLog(BaseModel):
     """`shards.spec.SolveLog` says what each field means."""
 
     tokens: dict[str, int] = {}
+    expert_tokens: dict[str, list[int]] = {}
     rounded: dict[str, str] = {}
     peaks: dict[str, float | None] = {}
     errors: dict[str, float] = {}

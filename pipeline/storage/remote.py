@@ -40,6 +40,7 @@ VERSION_KEYS = (
     "Last-Modified",
     "created",
 )
+HUB_REMEDY = "If it is gated or private, get access on its page, and set HF_TOKEN on every machine."
 CREDENTIAL_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
 
 
@@ -74,6 +75,17 @@ class RemoteFolder(Folder):
 
     def __truediv__(self, name: str) -> Folder:
         return replace(self, path=self._full(name))
+
+    def pinned(self) -> Folder:
+        if "hf" not in self._fs.protocol or self.path.startswith("buckets/"):
+            return self
+        from huggingface_hub import HfApi
+
+        place = self._call("", lambda: self._fs.resolve_path(self.path))
+        repository = {"repo_id": place.repo_id, "repo_type": place.repo_type}
+        commit = self._call("", lambda: HfApi(self._fs.endpoint).repo_info(**repository, revision=place.revision).sha)
+        home = f"{'' if place.repo_type == 'model' else place.repo_type + 's/'}{place.repo_id}@{commit}"
+        return HubCommit(self.url, posixpath.join(home, place.path_in_repo).rstrip("/"))
 
     def split(self) -> tuple[Folder, str]:
         parent, name = posixpath.split(self.path)
@@ -203,10 +215,30 @@ class RemoteFolder(Folder):
         except Exception as error:  # each store and HTTP client has its own classes
             cause = redacted(f"{type(error).__name__}: {error}").rstrip(".")
             if _is_refusal(error):
-                remedy = "Check this machine's credentials and what they allow."
+                remedy = (
+                    HUB_REMEDY if "hf" in self._fs.protocol else "Check this machine's credentials and what they allow."
+                )
                 raise InputError(f"Access to {self.label(name)} was refused ({cause}). {remedy}") from None
         message = f"{self.label(name)} failed {ATTEMPTS} times ({cause}). Run the same command again to resume."
         raise JobError(message) from OSError(cause)
+
+
+class HubCommit(RemoteFolder):
+    """A folder of one commit on the Hub, which cannot change. A file in this machine's cache is read from there."""
+
+    def quick_digest(self, name: str) -> str:
+        return self._full(name)
+
+    def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
+        from huggingface_hub import try_to_load_from_cache
+
+        repository, _, rest = self._full(name).partition("@")
+        commit, _, path = rest.partition("/")
+        if repository.count("/") < 2 and isinstance(
+            cached := try_to_load_from_cache(repository, path, None, commit), str
+        ):
+            return LocalFolder(Path(cached).parent).read_range(Path(cached).name, offset, length)
+        return super().read_range(name, offset, length)
 
 
 def _may_pass(error: BaseException) -> bool:

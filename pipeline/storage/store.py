@@ -227,8 +227,10 @@ class WorkStore:
     def root(self) -> Folder:
         return self.home / FORMAT
 
-    def export(self, key: str) -> Folder:
-        return self.root / "exports" / key
+    @property
+    def exports(self) -> Folder:
+        """Release 0.3.0 kept a float copy of each checkpoint here."""
+        return self.root / "exports"
 
     def solutions(self, key: str) -> Solutions:
         return Solutions(self.root / "solutions" / key)

@@ -13,7 +13,6 @@ from pipeline.output.stitch import Stitched
 from pipeline.planning import costs
 from pipeline.schedules.shard_tasks import ForwardTask
 from pipeline.schedules.wave import LaneInput
-from pipeline.storage.folders import Folder
 from pipeline.storage.store import Lane
 from pipeline.workers.context import Context, arriving
 from pipeline.workers.executor import Executor
@@ -32,7 +31,7 @@ class Head:
 
     program: Program
     feeder: Feeder
-    weights: Folder
+    weights: WeightFiles
     lane: Lane
 
 
@@ -97,15 +96,15 @@ def compare_rows(reference: LaneInput, stitched: Stitched, executor: Executor, t
                 cost=replace(cost, memory=min(cost.memory, plan.worker_bytes)),
                 span=part.span,
                 shard=shard,
-                weights=WeightFiles(stitched.folder),
+                weights=stitched.weights,
                 feeder=stitched.feeder,
                 lanes=[lane],
                 quantized=True,
             )
         )
     heads = (
-        Head(head.shard.program, plan.feeder, stitched.source.folder, reference.lane),
-        Head(quantized(head.shard), stitched.feeder, stitched.folder, lane),
+        Head(head.shard.program, plan.feeder, stitched.source.weights, reference.lane),
+        Head(quantized(head.shard), stitched.feeder, stitched.weights, lane),
     )
     for share, cost in costs.comparison_shares(head.shard, plan.load, lane.batches, len(executor.pool.workers())):
         tasks.append(CompareTask("the head", cost, head.span, *heads, share))

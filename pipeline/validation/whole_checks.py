@@ -16,7 +16,15 @@ from pipeline.output.stitch import Stitched
 from pipeline.planning import costs
 from pipeline.report import Generation
 from pipeline.validation.prompts import Prompts
-from pipeline.validation.whole_tasks import ChainedModel, SavedModel, WholeModelTask, continuations, decode, run_samples
+from pipeline.validation.whole_tasks import (
+    ChainedModel,
+    SavedModel,
+    WholeModelTask,
+    continuations,
+    decode,
+    run_samples,
+    whole_source,
+)
 from pipeline.workers.executor import Executor
 from shards.inference.chained_model import Chain
 from shards.inference.whole_model import WholeModel
@@ -42,7 +50,7 @@ class WholeChecker:
     @cached_property
     def memory(self) -> int:
         largest = max((worker.memory for worker in self.executor.pool.workers()), default=self.executor.memory)
-        return min(self.executor.memory, largest)
+        return min(self.executor.memory, largest, costs.whole_model_limit(self.stitched.plan.worker_bytes))
 
     def check(self) -> WholeCheck:
         return self._check_decoding() if self.stitched.feeder.predicts_tokens else self._check_outputs()
@@ -86,11 +94,16 @@ class WholeChecker:
         label, feeder = ("the float model", plan.feeder) if is_float else ("the whole model", self.stitched.feeder)
         size = model.size if is_float else self.stitched.rewritten.size
         if self._loads_whole(size):
-            return WholeModelTask(label, costs.whole_model_cost(size), SavedModel(model.saved, feeder, qdq_level), work)
+            whole = (
+                whole_source(self.stitched.source, feeder, qdq_level)
+                if is_float
+                else SavedModel(model.saved, feeder, qdq_level)
+            )
+            return WholeModelTask(label, costs.whole_model_cost(size), whole, work)
         shard_bytes = costs.chained_shard_bytes(plan.worker_bytes)
         chains = [Chain.of(graph, shard_bytes, qdq_level) for graph in model.load()]
         cost = costs.chained_model_cost(size, plan.worker_bytes)
-        return WholeModelTask(label, cost, ChainedModel(model.folder, chains, feeder), work)
+        return WholeModelTask(label, cost, ChainedModel(model.weights, chains, feeder), work)
 
     def _note(self, steps: Divergence) -> str:
         note = "cached steps against a full pass" if steps.tokens else "ran from end to end, with no cache to step with"

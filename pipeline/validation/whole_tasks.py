@@ -1,7 +1,8 @@
 """The work on a model from end to end: loaded whole as its users will or, if it is too large, shard by shard."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -10,8 +11,7 @@ import numpy as np
 
 from algorithms.compute.device import Device
 from algorithms.metrics.divergence import Divergence, compare
-from pipeline.models.source import ModelFiles
-from pipeline.storage.folders import Folder
+from pipeline.models.source import ModelFiles, Source, WeightFiles
 from pipeline.workers.context import Context
 from pipeline.workers.scheduler import Task
 from shards.errors import RefusedError
@@ -37,13 +37,25 @@ class SavedModel:
 
 @dataclass(frozen=True)
 class ChainedModel:
-    weights: Folder
+    weights: WeightFiles
     chains: Sequence[Chain]
     feeder: Feeder
+    stays_loaded: bool = False
 
-    @contextmanager
-    def loaded(self, device: Device) -> Iterator[WholeModel]:
-        yield WholeModel([ChainSession(chain, self.weights, device) for chain in self.chains], self.feeder)
+    def load(self, device: Device) -> WholeModel:
+        sessions = [ChainSession(chain, self.weights, device, self.stays_loaded) for chain in self.chains]
+        return WholeModel(sessions, self.feeder)
+
+    def loaded(self, device: Device) -> AbstractContextManager[WholeModel]:
+        return nullcontext(self.load(device))
+
+
+def whole_source(source: Source, feeder: Feeder, qdq_level: int) -> SavedModel | ChainedModel:
+    """All of it at once. A checkpoint has no file for a runtime to load, so its weights are handed over in memory."""
+    if not source.built:
+        return SavedModel(source.saved, feeder, qdq_level)
+    chains = [Chain.of(graph, sys.maxsize, qdq_level) for graph in source.load()]
+    return ChainedModel(source.weights, chains, feeder, stays_loaded=True)
 
 
 @dataclass(frozen=True)

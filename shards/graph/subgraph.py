@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import onnx
 import onnx_ir as ir
 
+from shards.experts.mixture import Mixture
 from shards.graph.onnx_graph import ancestry, external_tensor, is_standard, name_of, stored, swaps_axes
 from shards.spec import Program
 from shards.tensors import INLINE_LIMIT
@@ -54,7 +55,9 @@ class Extractor:
                 tensor = external_tensor(tensors[-1], location=f"tensor{len(tensors)}")
             proto.graph.initializer.append(ir.serde.serialize_tensor(tensor))
             proto.graph.initializer[-1].name = name_of(value)
-        return Program(proto.SerializeToString(), tuple(tensors), tuple(inputs), tuple(outputs), self._qdq_level)
+        mixtures = tuple(filter(None, map(Mixture.of, nodes)))
+        content = proto.SerializeToString()
+        return Program(content, tuple(tensors), tuple(inputs), tuple(outputs), self._qdq_level, mixtures)
 
 
 def _transposed_table(node: ir.Node) -> ir.Node | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
@@ -41,11 +42,15 @@ class Chain:
 
 
 class ChainSession:
-    """Each call reads all the weights once, so it pays to give it several feeds."""
+    """Unless it `stays_loaded`, each call reads all the weights once, so it pays to give it several feeds."""
 
-    def __init__(self, chain: Chain, files: Files, device: Device) -> None:
+    def __init__(self, chain: Chain, files: Files, device: Device, stays_loaded: bool = False) -> None:
         self.inputs, self.outputs = chain.inputs, chain.outputs
         self._chain, self._files, self._device = chain, files, device
+        self._runner_for = cache(self._runner) if stays_loaded else self._runner
+
+    def _runner(self, program: Program) -> Runner:
+        return Runner(program, NO_INPUTS, Reader(self._files), self._device, quantized=True)
 
     def run(self, names: Sequence[str], feeds: Sequence[Mapping[str, np.ndarray]]) -> list[list[np.ndarray]]:
         """The feeds must all take the same branch."""
@@ -56,7 +61,7 @@ class ChainSession:
         return [[values[name] for name in names] for values in runs]
 
     def _advance(self, program: Program, runs: list[Values]) -> None:
-        runner = Runner(program, NO_INPUTS, Reader(self._files), self._device, quantized=True)
+        runner = self._runner_for(program)
         for values in runs:
             values |= runner.run(Microbatch(values), program.outputs).values
 

@@ -44,7 +44,9 @@ def look_up(editor: Editor, weight: Weight, node: ir.Node, parts: Parts) -> ir.V
     return editor.insert(node, "Gather", [rows, channels], f"{stem}.unpadded", {"axis": -1})
 
 
-def mix_experts(editor: Editor, weight: Weight, node: ir.Node, parts: Mapping[str, Parts]) -> ir.Value:
+def mix_experts(
+    editor: Editor, weight: Weight, node: ir.Node, parts: Mapping[str, Parts], accuracy_level: int
+) -> ir.Value:
     """QMoE in place of MoE. `weight` is any one of the node's, and `parts` has them all."""
     given = dict(enumerate(node.inputs))
     inputs, zeros = [given[0], given[1]], []
@@ -54,6 +56,7 @@ def mix_experts(editor: Editor, weight: Weight, node: ir.Node, parts: Mapping[st
         inputs += [codes, scales, given.get(bias_at)]
         zeros.append(zero_points)
     form = {"expert_weight_bits": weight.grid.bits, "block_size": weight.grid.block_size, "weights_prepacked": 0}
+    form["accuracy_level"] = accuracy_level
     return editor.insert(node, "QMoE", inputs + zeros, f"{weight.name}.experts", {**node.attributes, **form}, CONTRIB)
 
 

@@ -12,6 +12,7 @@ from algorithms.statistics.hessian import Hessian
 from shards import solving
 from shards.activations.calibrated import Calibrated
 from shards.activations.outcome import ActivationOutcome
+from shards.experts.solving import solve_experts
 from shards.graph.weight_uses import EXPERT_MATRICES, OtherProducts, Use, has_one_activation
 from shards.inventory import Inventory
 from shards.observers import Observers
@@ -74,6 +75,10 @@ class Quantizer:
     def has_site(self, weight: Weight, uses: list[Use]) -> bool:
         return METHODS[self.method].calibrated and has_one_activation(uses)
 
+    @property
+    def solves_experts(self) -> bool:
+        return METHODS[self.method].calibrated and not METHODS[self.method].activations
+
     def can_cut_at(self, value: ir.Value) -> bool:
         return True
 
@@ -87,7 +92,9 @@ class Quantizer:
     def solve(
         self, shard: Shard, observers: Observers, reader: Reader, device: Device, solve_log: SolveLog
     ) -> Iterator[tuple[str, np.ndarray]]:
-        return solving.solve(shard, observers, reader, device, solve_log)
+        yield from solving.solve(shard, observers, reader, device, solve_log)
+        for site in shard.experts:
+            yield from solve_experts(site, observers, self.method, reader, device, solve_log)
 
     def rewrite(
         self, drafts: Sequence[Draft], inventory: Inventory, shards: Sequence[Shard], calibrated: Calibrated | None

@@ -15,9 +15,9 @@ from pipeline.data.tokens import Tokenization
 from pipeline.evaluation import comparison
 from pipeline.evaluation.comparison import evaluate
 from pipeline.evaluation.exam import set_exam
-from pipeline.evaluation.isolation import isolated
 from pipeline.evaluation.questions import read_questions
 from pipeline.evaluation.ranking import table_lines
+from pipeline.isolation import isolated
 from pipeline.models.feeders import token_feeder_of
 from pipeline.models.finding import find_model
 from pipeline.models.source import open_source
