@@ -20,9 +20,11 @@ _held: dict[str, Any] = {}  # in that process
 def isolated(make: Callable[[], Any], label: str) -> Iterator[Callable[..., Iterator[Any]]]:
     """Gives `ask(work, *arguments)`, which yields or raises what `work(make(), *arguments)` does. All are pickled."""
     process = loky.ProcessPoolExecutor(1, env=ENVIRONMENT, **IGNORING_CTRL_C)
+    made = process.submit(_make, make)  # while the caller goes on
 
     def ask(work: Callable[..., Iterator[Any]], *arguments: Any) -> Iterator[Any]:
-        process.submit(_begin, make, work, arguments).result()
+        made.result()
+        process.submit(_begin, work, arguments).result()
         while items := process.submit(_next_item).result():
             yield from items
 
@@ -34,8 +36,11 @@ def isolated(make: Callable[[], Any], label: str) -> Iterator[Callable[..., Iter
         process.shutdown(kill_workers=True)
 
 
-def _begin(make: Callable[[], Any], work: Callable[..., Iterator[Any]], arguments: tuple[Any, ...]) -> None:
-    _held["subject"] = _held.get("subject") or make()
+def _make(make: Callable[[], Any]) -> None:
+    _held["subject"] = make()
+
+
+def _begin(work: Callable[..., Iterator[Any]], arguments: tuple[Any, ...]) -> None:
     _held["items"] = work(_held["subject"], *arguments)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from shards.experts.mixture import Mixture
+from shards.experts.pooling import pool_of
 from shards.graph import scale_folding
 from shards.graph.activation_widths import activation_widths
 from shards.graph.onnx_graph import inputs_of, is_standard, name_of, stored
@@ -155,7 +156,7 @@ class Cutter:
         for mixture in filter(None, map(Mixture.of, nodes)):
             if mixture.up.name in weights and mixture.down.name in weights:
                 pair = weights[mixture.up.name], weights[mixture.down.name]
-                sites.append(ExpertSite(mixture.output, pair, mixture=mixture))
+                sites.append(ExpertSite(f"experts of {mixture.output}", pair, mixture=mixture))
         return tuple(sites)
 
     def _sites(self, uses: list[Use]) -> list[Site]:
@@ -180,7 +181,7 @@ class Cutter:
                 }
                 producer = None if vectors else scale_folding.producing_weight(activation, weight_behind)
             folded = tuple(map(stored, vectors.values()))
-            sites.append(Site(name_of(activation), weights, folded, producer, is_head, is_table))
+            sites.append(Site(name_of(activation), weights, folded, producer, is_head, is_table, pool_of(activation)))
         return sites
 
     def _crossing(self, segment: int) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from algorithms.metrics.sampling import probes, relative_error, sampled_columns
 from algorithms.statistics.hessian import Hessian
 from algorithms.statistics.outliers import shrink_factors
 from shards.errors import InputError
+from shards.experts.pooling import top_up
 from shards.observers import Observers
 from shards.packing import packer_for
 from shards.spec import FLOAT_RESPONSE, Shard, Site, SolveLog, Weight, result_key
@@ -68,6 +69,7 @@ def solve(shard: Shard, observers: Observers, reader: Reader, device: Device, so
         solver = None
         if accepts(site, observers.sites[site.activation], observers.tokens, solve_log):
             solver = SiteSolver(site, observers.sites[site.activation], matrices, shard.method, device)
+        solve_log.tokens |= dict.fromkeys(matrices, own_tokens[site.activation])
         del observers.sites[site.activation]
         matrices = {name: W / column_gains[name] if name in column_gains else W for name, W in matrices.items()}
         if solver:
@@ -79,6 +81,8 @@ def solve(shard: Shard, observers: Observers, reader: Reader, device: Device, so
             solved = rounded(site, matrices)
         return site_tensors(site, solved, matrices, solve_log)
 
+    own_tokens = {name: hessian.tokens for name, hessian in observers.sites.items()}
+    top_up(shard.sites, observers.sites, observers.tokens)
     return shard_tensors(shard, solve_site, reader, device.threads, solve_log)
 
 

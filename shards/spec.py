@@ -86,6 +86,7 @@ class Site:
     producer: str | None = None
     is_head: bool = False
     is_table: bool = False  # a head that tokens are also looked up in, and that is therefore not equalized
+    pool: str | None = None  # for an expert's input, the value that its tokens are picked from
 
     @property
     def k(self) -> int:
@@ -102,7 +103,7 @@ class Site:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertSite(Site):
-    """An MoE node, with its up and its down projections. Other sites may share its input, so its output names it."""
+    """An MoE node, with its up and its down projections. Its `activation` is no value's name, but its own."""
 
     mixture: Mixture
 

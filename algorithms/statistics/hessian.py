@@ -95,6 +95,16 @@ class Hessian:
         self._device.xp.fill_diagonal(self.H, self.H.diagonal() + np.float32(amount))
         self.energy += np.float32(amount)
 
+    def empty(self) -> "Hessian":
+        return Hessian(len(self.energy), self._device)
+
+    def borrow(self, other: "Hessian", tokens: int, weight: float) -> None:
+        """Add as much of `other` as so many of its tokens would."""
+        share = np.float32(weight * tokens / other.tokens)
+        self._H = self.H + other.H * share
+        self.energy += other.energy * share
+        self.tokens += tokens
+
     def bands(self) -> Iterator[np.ndarray]:
         """All of it in pieces, to carry to another machine."""
         yield np.array([self.tokens])

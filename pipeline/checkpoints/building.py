@@ -4,6 +4,7 @@ import io
 import json
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from tokenizers import Tokenizer, models
+from tqdm import tqdm
 
 from algorithms.compute.device import CPU
 from algorithms.metrics.sampling import relative_error
@@ -38,6 +40,7 @@ type Builder = Callable[[Workshop], ir.Model | None]
 
 
 def build(order: Order) -> Built:
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which this process would leave behind
     with (
         tempfile.TemporaryDirectory(prefix="shardquant-") as scratch,
         warnings.catch_warnings(action="ignore"),
@@ -81,9 +84,10 @@ def _graphs(shop: Workshop, notes: list[str]) -> dict[str, ir.Model]:
         except Exception as error:  # the builders have no class of their own
             causes.append(f"with {name}, {_cause(error)}")
             continue
-        if built:
-            notes += [] if is_compared else [f"No miniature of it could be made, so {name}'s graph is unchecked"]
+        if built and (is_compared or builder is with_genai.build_decoder):
             return built
+        if built:  # mobius takes many a family for a like one, so its word is not enough
+            causes.append(f"with {name}, no miniature of it could be made to check the graph")
     cause = "; ".join(causes) or "no graph builder knows it"
     raise InputError(f"Its family, {config.model_type}, cannot be built ({cause}).", UNKNOWN_REMEDY)
 

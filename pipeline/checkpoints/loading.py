@@ -63,9 +63,10 @@ def load_model(config: Any, tensors: Mapping[str, Recipe]) -> Any:
     with patch.object(transformers.PreTrainedModel, "_initialize_missing_keys"):
         try:
             model, found = kind.from_pretrained(None, config=config, state_dict=traced, dtype=torch.float32, **options)
-        except RuntimeError as error:
+        except NotImplementedError as error:
+            raise InputError(f"Its family, {config.model_type}, cannot be built ({error}).", UNKNOWN_REMEDY) from None
+        except RuntimeError:
             cause = "some of its experts' tensors are missing, or have the wrong shape"
-            cause = str(error) if isinstance(error, NotImplementedError) else cause
             raise InputError(f"It is not a whole {config.model_type} model: {cause}.", "Download it again.") from None
     missing, unknown = found["missing_keys"], found["unexpected_keys"]
     if not missing:  # another task's head beside the model changes nothing. A tensor inside it would have

@@ -16,7 +16,8 @@ from pipeline.checkpoints.loading import kind_of
 from pipeline.storage.folders import LocalFolder
 from shards.recipes import Recipe
 
-VOCABULARY, HEADS, INNER, WINDOW, MOST_LAYERS, MOST_EXPERTS = 256, 4, 64, 16, 8, 16
+VOCABULARY, HEADS, WINDOW, MOST_LAYERS, MOST_EXPERTS = 256, 4, 16, 8, 16
+INNER = 96
 TOKENS = np.random.RandomState(0).randint(3, VOCABULARY, 3 * WINDOW)
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 INNER_SIZES = ("intermediate_size", "ffn_dim", "n_inner", "block_ff_dim")  # how their names end

@@ -1,13 +1,14 @@
 """Open a checkpoint as a source: graphs that are built for the job's target, with no weight read."""
 
+import gc
 import json
 import logging
 import math
 import os
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import onnx
@@ -33,10 +34,51 @@ TOKEN_TABLES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")  
 FLOAT, COMPARED_BYTES = np.dtype(np.float32), 2**24
 
 
+@dataclass(frozen=True)
+class Checkpoint:
+    """As the float model's would be, if it is already quantized."""
+
+    folder: Folder
+    companions: dict[str, bytes]
+    config: dict[str, Any]
+    tensors: dict[str, Recipe]
+    sizes: dict[str, int]  # that its safetensors files must have
+
+
 def open_checkpoint(
     folder: Folder, job: Job, store: WorkStore | None, progress: Progress, weights_needed: bool = True
 ) -> Source:
-    label, folder = folder.label(), folder.pinned()
+    label, target = folder.label(), TARGETS[job.target]
+    with isolated(_load_builders, f"the graph builder for {label}") as ask:
+        checkpoint = _read(folder, weights_needed)
+        if store and job.target == "cpu" and (export := _earlier_export(checkpoint, store)):
+            source = open_source(export, [GRAPH_FILE])
+            return replace(source, companions=checkpoint.companions | source.companions)
+        if not all(map(find_spec, BUILDERS)):
+            raise InputError(
+                f"{label} is a safetensors checkpoint, and building its graph needs shardquant's `export` extra, on "
+                "this machine alone. Install that, or pass an ONNX model."
+            )
+        order = Order(
+            checkpoint.companions,
+            checkpoint.tensors,
+            target.provider or "cpu",
+            is_fp16=target.needs_fp16,
+            ends_in_fp16=target.needs_fp16 or job.dtype == "fp16",
+            wants_fellows=job.layout == "plain",
+        )
+        progress.say(f"Building the graph of {label}")
+        try:
+            (built,) = ask(_fulfil, order)
+        except InputError as error:
+            raise InputError(f"{label} cannot be read. {error}") from None
+    for note in built.notes:
+        progress.say(note)
+    return _as_source(checkpoint, built, widens=target.needs_fp16 and job.method not in ACTIVATION_METHODS)
+
+
+def _read(folder: Folder, weights_needed: bool) -> Checkpoint:
+    label = folder.label()
     companions = dict(read_companions(folder, "config.json"))
     saved_config = Source(folder, {}, {}, companions).config("config.json")
     config, quantization = scaled_weights.without_quantization(saved_config, label)
@@ -46,32 +88,17 @@ def open_checkpoint(
         config = config | {"tie_word_embeddings": False}
     if config != saved_config:
         companions["config.json"] = json.dumps(config, indent=2).encode()
-    if not all(map(find_spec, BUILDERS)):
-        raise InputError(
-            f"{label} is a safetensors checkpoint, and building its graph needs shardquant's `export` extra, on this "
-            "machine alone. Install that, or pass an ONNX model."
-        )
-    # Such an export left out sliding windows.
-    has_windows = config.get("sliding_window") and config.get("use_sliding_window", True)
-    if store and job.target == "cpu" and not has_windows and (export := _earlier_export(folder, store)):
-        source = open_source(export, [GRAPH_FILE])
-        return replace(source, companions=companions | source.companions)
+    return Checkpoint(folder, companions, config, tensors, sizes)
 
-    target = TARGETS[job.target]
-    ends_in_fp16 = target.needs_fp16 or job.dtype == "fp16"
-    order = Order(companions, tensors, target.provider or "cpu", target.needs_fp16, ends_in_fp16, job.layout == "plain")
-    progress.say(f"Building the graph of {label}")
-    built = _built(order, label)
-    for note in built.notes:
-        progress.say(note)
+
+def _as_source(checkpoint: Checkpoint, built: Built, widens: bool) -> Source:
     (_, decoder), *fellows = built.graphs.items()
-    becomes_fp16 = False
-    if target.needs_fp16 and job.method not in ACTIVATION_METHODS:
-        decoder, becomes_fp16 = _in_fp32(decoder)
-    model = onnx_graph.load(decoder, label)
+    decoder, becomes_fp16 = _in_fp32(decoder) if widens else (decoder, False)
+    model = onnx_graph.load(decoder, checkpoint.folder.label())
     float_bytes = sum(tensor.nbytes for tensor in onnx_graph.external_initializers(model))
     parts = BuiltParts(built.made, dict(fellows), float_bytes, becomes_fp16)
-    return Source(folder, {GRAPH_FILE: decoder}, sizes, companions | built.files, {decoder: model}, built=parts)
+    companions = checkpoint.companions | built.files
+    return Source(checkpoint.folder, {GRAPH_FILE: decoder}, checkpoint.sizes, companions, {decoder: model}, built=parts)
 
 
 def _has_own_head(folder: Folder, tensors: dict[str, Recipe]) -> bool:
@@ -88,29 +115,29 @@ def _has_own_head(folder: Folder, tensors: dict[str, Recipe]) -> bool:
     )
 
 
-def _earlier_export(checkpoint: Folder, store: WorkStore) -> Folder | None:
+def _earlier_export(checkpoint: Checkpoint, store: WorkStore) -> Folder | None:
     """The one that release 0.3.0 kept in the work store, since the shards that were solved then belong to it."""
-    if not store.exports.subfolders():
+    folder, config = checkpoint.folder, checkpoint.config
+    has_windows = config.get("sliding_window") and config.get("use_sliding_window", True)  # which it left out
+    if has_windows or not store.exports.subfolders():
         return None
-    names = (name for name in checkpoint.listing() if name.endswith(EXPORTED_FROM) and not name.startswith("."))
-    export = store.exports / key_of({name: checkpoint.fingerprint(name) for name in names})
+    names = (name for name in folder.listing() if name.endswith(EXPORTED_FROM) and not name.startswith("."))
+    export = store.exports / key_of({name: folder.fingerprint(name) for name in names})
     return export if GRAPH_FILE in export.listing() else None
 
 
-def _built(order: Order, label: str) -> Built:
-    try:
-        with isolated(partial(replace, order), f"the graph builder for {label}") as ask:
-            (built,) = ask(_fulfil)
-    except InputError as error:
-        raise InputError(f"{label} cannot be read. {error}") from None
-    return built
-
-
-def _fulfil(order: Order) -> Iterator[Built]:
+def _load_builders() -> Callable[[Order], Built]:
+    """With torch, in the builders' process alone."""
     os.environ["HF_HUB_OFFLINE"] = "1"  # transformers would fetch kernels, which are code
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # its threads would have nothing to read
     logging.disable(logging.ERROR)
-    from pipeline.checkpoints.building import build  # with torch, in the builders' process alone
+    gc.set_threshold(100_000)  # importing and building make millions of objects that stay
+    from pipeline.checkpoints.building import build
 
+    return build
+
+
+def _fulfil(build: Callable[[Order], Built], order: Order) -> Iterator[Built]:
     yield build(order)
 
 

@@ -14,7 +14,8 @@ from pipeline.checkpoints.graphs import set_recipe
 from pipeline.checkpoints.orders import Workshop
 from pipeline.checkpoints.tracing import Traced
 
-OPTIONS = ["hf_token=false", "hf_remote=false", "exclude_mtp=true"]
+# A cache that is only as long as the sliding window would run in onnxruntime-genai alone.
+OPTIONS = ["hf_token=false", "hf_remote=false", "exclude_mtp=true", "windowed_kv_cache=false"]
 
 
 def build_decoder(shop: Workshop, takes_embeddings: bool = False) -> ir.Model | None:
@@ -48,10 +49,26 @@ def _build(model: Any, architecture: str, arguments: tuple[Any, ...], flags: lis
     options = builder.parse_extra_options(*arguments, flags)
     config = options["hf_details"]["hf_config"]
     config.architectures = [architecture]
-    local_theta = _flatten_rotary_settings(config.get_text_config())
+    text_config, head = config.get_text_config(), model.get_output_embeddings()
+    _fill_in_defaults(text_config, model)
+    local_theta = _flatten_rotary_settings(text_config)
+    find_special_tokens = builder.Model.resolve_special_token_ids
+
+    def special_tokens(self: Any, config: Any, options: Any) -> Any:
+        try:
+            return find_special_tokens(self, config, options)
+        except ValueError:  # nothing names an end token, and the runtime insists on one
+            config.eos_token_id = self.vocab_size - 1
+            return find_special_tokens(self, config, options)
+
     with ExitStack() as patches:
-        patches.enter_context(patch.object(builder.Model, "make_initializer", record))
-        patches.enter_context(patch.object(builder.Model, "save_model", lambda self, _: built.append(self.model)))
+        replaced = {
+            "make_initializer": record,
+            "save_model": lambda self, _: built.append(self.model),
+            "has_lm_head": lambda self, module: module is head,  # it takes any layer as wide as the vocabulary for one
+            "resolve_special_token_ids": special_tokens,
+        }
+        patches.enter_context(patch.multiple(builder.Model, **replaced))
         for kind in _with_subclasses(builder.Model):
             patches.enter_context(patch.object(kind, "load_weights", lambda self, _: model))
         builder.create_model(*arguments, **options)
@@ -64,6 +81,13 @@ def _with_subclasses(kind: Any) -> Iterator[Any]:
     yield kind
     for subclass in kind.__subclasses__():
         yield from _with_subclasses(subclass)
+
+
+def _fill_in_defaults(config: Any, model: Any) -> None:
+    """transformers has a default split of a head among the three axes of positions, and the builder has none."""
+    sections = (module.mrope_section for module in model.get_decoder().modules() if hasattr(module, "mrope_section"))
+    if section := next(sections, None):
+        config.rope_parameters = {"mrope_section": list(section)} | config.rope_parameters
 
 
 def _flatten_rotary_settings(config: Any) -> float | None:

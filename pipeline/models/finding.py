@@ -44,7 +44,7 @@ def _search(folder: Folder) -> Found:
     if graphs := _graphs_among(folder, names):
         return Found(folder, graphs)
     if "config.json" in names and any(name.endswith(".safetensors") for name in names):
-        return Found(folder, ())
+        return Found(folder.pinned(), ())
     if graphs := _graphs_among(folder / "onnx", (folder / "onnx").listing()):
         return Found(folder / "onnx", graphs)
     if names:

@@ -229,6 +229,10 @@ class HubCommit(RemoteFolder):
     def quick_digest(self, name: str) -> str:
         return self._full(name)
 
+    def fingerprint(self, name: str) -> str:
+        """Of the file, so that a commit that leaves it alone does not undo a job's work."""
+        return super().quick_digest(name)
+
     def read_range(self, name: str, offset: int, length: int) -> np.ndarray:
         from huggingface_hub import try_to_load_from_cache
 

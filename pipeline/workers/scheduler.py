@@ -174,7 +174,7 @@ class Scheduler:
             return
         # What the leaders have left once this shard is calibrated, at the very least.
         ahead = (len(self._wave(self._pending)) // len(leaders) - 1) * leaders[0].seconds(observing.cost)
-        spare = [w for w in self._by_speed(solving, workers) if w not in leaders and w not in self._running]
+        spare = self._by_speed(solving, list(set(workers).difference(leaders, self._running)))
         if sum(w.seconds(solving.cost) <= ahead for w in spare) > len(self._handed_over):
             self._tasks[index], self._handed_over[index] = observing, solving
 

@@ -1,1 +1,1 @@
-"""The experts of a fused MoE node, a few at a time: running them, solving them and probing them."""
+"""The experts of a mixture, a few at a time: running them, solving them and probing them."""

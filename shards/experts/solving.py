@@ -12,6 +12,7 @@ from algorithms.metrics.sampling import TINY
 from algorithms.statistics.hessian import Hessian
 from algorithms.statistics.outliers import shrink_factors
 from shards.experts.mixture import Expert, Mixture
+from shards.experts.pooling import BORROWED_SHARE
 from shards.observers import Observers, Routed
 from shards.packing import ColumnPacker
 from shards.readahead import ahead
@@ -20,8 +21,6 @@ from shards.spec import ExpertSite, SolveLog, result_key
 from shards.tensors import Reader
 
 POOLED_TOKENS, POOLED_EXPERTS = 4096, 4  # that the layer's gains are chosen on
-# An expert with fewer tokens than inputs borrows the layer's others, first those that it came closest to getting.
-BORROWED_SHARE = 0.5  # of the say of a typical token of its own
 FEWEST_TUNING_TOKENS, MOST_TUNING_TOKENS = 32, 128
 type Pair = tuple[Quantized, Quantized]  # an up and a down projection
 
@@ -111,7 +110,7 @@ class ExpertSolver:
         return widths
 
     def _tokens_of(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """With the say of each: its share of the layer's output."""
+        """With each one's share of the output. If it has fewer than inputs, it borrows those that it nearly got."""
         chosen = _nearest(self._logits, number, self._mixture, self._mixture.width, self.shares)
         shares = self.shares[chosen, number]
         typical = np.median(shares[shares > 0]) if shares.any() else 1

@@ -1,5 +1,7 @@
 """A small safetensors checkpoint. `python -m tests.support.checkpoints FOLDER` writes it."""
 
+import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -27,6 +29,29 @@ def llama(folder):
         folder
     )
     return folder
+
+
+def edited(checkpoint, folder, edit=None, **settings):
+    """A copy. `edit` changes its dictionary of torch tensors, and `settings` go into its config."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(shutil.copytree(checkpoint, folder) / "model.safetensors")
+    if edit:
+        edit(tensors)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+    return folder
+
+
+def reference_logits(model, ids):
+    """Those of transformers, for a model or its folder."""
+    import torch
+    import transformers
+
+    if isinstance(model, Path):
+        model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from tests.support import speakers
 
 TEXT = {
     "vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256, "initializer_range": 0.1,
+    "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256, "initializer_range": 0.05,
     "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
 }  # fmt: skip
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -69,9 +69,12 @@ FAMILIES = {
     "LFM2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
     "Granite": ("granite", GRANITE),
     "Granite-MoE": ("granitemoe", GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2}),
-    "GPT-2": ("gpt2", {"num_key_value_heads": 4, "intermediate_size": 256}),
+    "GPT-2": ("gpt2", {"num_key_value_heads": 4, "intermediate_size": 256, "n_inner": 256}),
     "OLMo 2": ("olmo2", {}),
 }  # fmt: skip
+BY_MOBIUS = ("Qwen3-MoE", "Mixtral", "DeepSeek-V3", "Granite-MoE", "GPT-2", "OLMo 2")
+# Those that `benchmarks.checkpoints` has been run on.
+REAL = {"Llama": "SmolLM2-135M and 1.7B", "Granite-MoE": "granite-3.1-1b-a400m-instruct"}
 
 
 def tiny(family, folder, dtype="bfloat16", **changes):
@@ -86,9 +89,28 @@ def tiny(family, folder, dtype="bfloat16", **changes):
     torch.manual_seed(0)
     model = kind.from_config(config)
     with torch.no_grad():
-        for vector in (tensor for name, tensor in model.state_dict().items() if tensor.ndim == 1 or "bias" in name):
-            vector += 0.1 * torch.randn_like(vector)  # norms and biases start as constants, which would hide a fault
+        for vector in (tensor for name, tensor in model.state_dict().items() if tensor.ndim == 1 or tensor.std() == 0):
+            vector += 0.1 * torch.randn_like(vector)  # these start as constants, which would hide a fault
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     tokenizer = speakers.byte_tokenizer()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def table():
+    """For docs/models.md. `python -m tests.support.families` prints it."""
+    lines = ["| Family | `model_type` | Graphs from | Also | Tried with real weights |", "|---|---|---|---|---|"]
+    for family, (model_type, own) in FAMILIES.items():
+        builder = "mobius" if family in BY_MOBIUS else "onnxruntime-genai"
+        also = ["experts"] * has_experts(family) + ["vision"] * ("vision_config" in own)
+        lines.append(f"| {family} | `{model_type}` | {builder} | {', '.join(also)} | {REAL.get(family, 'no')} |")
+    return "\n".join(lines)
+
+
+def has_experts(family):
+    own = FAMILIES[family][1]
+    return "num_experts_per_tok" in own.get("text_config", own)
+
+
+if __name__ == "__main__":
+    print(table())

@@ -49,6 +49,7 @@ class Hub:
         self.environment = {"HF_ENDPOINT": url, "HF_TOKEN": self.token, "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1"}
         self.role = "write"  # the token's
         self.repos, self.blobs = {}, {}
+        self.downloads = set()  # the names of the files that were read
         self.requests = []  # the name of each one's handler
         self.before, self.after = {}, {}  # by handler, functions to call once each; they may raise a Refusal
 
@@ -173,6 +174,7 @@ class Hub:
         commit = self._at(repo_id, revision)
         if name not in commit.files:
             raise Refusal(404, "EntryNotFound")
+        self.downloads.add(name)
         return commit.files[name], {"ETag": f'"{oid_of(commit.files[name])}"', "X-Repo-Commit": commit.oid}
 
 
@@ -201,6 +203,8 @@ class Handler(BaseHTTPRequestHandler):
         except Refusal as refusal:
             status, code, more, headers = (*refusal.args, {}, {})[:4]
             content, headers = json.dumps({"error": code} | more).encode(), {"X-Error-Code": code} | headers
+        if status == 200 and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            status, content = 206, content[int(wanted[1]) : int(wanted[2]) + 1]
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(name, value)
