@@ -62,7 +62,7 @@ def _build(model: Any, architecture: str, arguments: tuple[Any, ...], flags: lis
             return find_special_tokens(self, config, options)
 
     with ExitStack() as patches:
-        replaced = {
+        replaced: dict[str, Any] = {
             "make_initializer": record,
             "save_model": lambda self, _: built.append(self.model),
             "has_lm_head": lambda self, module: module is head,  # it takes any layer as wide as the vocabulary for one
