@@ -1,5 +1,6 @@
 """A folder behind any fsspec URL, with limited retries."""
 
+import io
 import posixpath
 import re
 import tempfile
@@ -27,7 +28,6 @@ ATTEMPTS = 6
 FIRST_PAUSE = 0.25
 PART = 16 * 2**20
 PARTS_IN_FLIGHT = 4
-READ_AHEAD = 2**20
 MOST_PARTS = 10_000  # of an upload to S3
 VERSION_KEYS = (
     "ETag",
@@ -149,7 +149,7 @@ class RemoteFolder(Folder):
         return content
 
     def open(self, name: str) -> BinaryIO:
-        return _RetriedFile(self, name, block_size=READ_AHEAD, size=self.size(name) or 0)
+        return io.BufferedReader(_RangeFile(self, name, self.size(name) or 0), 2**16)
 
     def remove(self, names: Iterable[str]) -> None:
         def remove_one(name: str) -> None:
@@ -259,8 +259,32 @@ def _process_token() -> int:
     return time.time_ns()
 
 
-class _RetriedFile(fsspec.spec.AbstractBufferedFile):
-    """A seekable file whose every read is retried."""
+class _RangeFile(io.RawIOBase):
+    """A seekable file whose every read is retried. It fetches ahead only as far as it has been read in order."""
 
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        return bytes(self.fs.read_range(self.path, start, min(end, self.size) - start))
+    def __init__(self, folder: Folder, name: str, size: int) -> None:
+        self._folder, self._name, self._size, self._position = folder, name, size, 0
+        self._run_start, self._start, self._fetched = 0, 0, np.zeros(0, np.uint8)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        end = self._start + len(self._fetched)
+        if not self._start <= self._position < end:
+            self._run_start = self._run_start if self._position == end else self._position
+            length = min(max(len(buffer), min(self._position - self._run_start, PART)), self._size - self._position)
+            self._start, self._fetched = self._position, self._folder.read_range(self._name, self._position, length)
+        piece = self._fetched[self._position - self._start :][: len(buffer)]
+        buffer[: len(piece)] = piece.data
+        self._position += len(piece)
+        return len(piece)

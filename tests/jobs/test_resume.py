@@ -202,7 +202,9 @@ def test_a_run_that_delivers_just_after_another_removes_its_data(model, out, mon
     def overtaken(self, *arguments):
         swap = prepare(self, *arguments)
         monkeypatch.undo()
-        run(model, out, bits=8, **RTN)
+        with monkeypatch.context() as patch:  # as if it had started before this delivery did
+            patch.setattr(delivery, "unfinished_deliveries", lambda folder: [])
+            run(model, out, bits=8, **RTN)
         return swap
 
     monkeypatch.setattr(Output, "_prepare", overtaken)

@@ -144,7 +144,7 @@ class Cluster:
         for raylet in self.raylets:
             for process in psutil.Process(raylet).children():
                 with suppress(psutil.Error):
-                    found += [process] * " ".join(process.cmdline()).startswith("ray::Agent")
+                    found += [process] * " ".join(process.cmdline()).startswith("ray::WorkerActor")
         return found
 
     def freeze_a_busy_worker(self):
@@ -153,7 +153,7 @@ class Cluster:
             with suppress(psutil.NoSuchProcess):
                 worker.suspend()
                 wait_for(lambda worker=worker: worker.status() == psutil.STATUS_STOPPED)
-                if " ".join(worker.cmdline()).startswith("ray::Agent.run"):
+                if " ".join(worker.cmdline()).startswith("ray::WorkerActor.run"):
                     return worker
                 worker.resume()
         return None

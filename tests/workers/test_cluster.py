@@ -65,7 +65,7 @@ def test_an_error_on_a_worker_reaches_the_user_as_it_is(cluster, s3, tmp_path):
 
 def test_a_wrong_token_is_refused(cluster, url):
     submitted = submit(cluster, words(url), RAY_AUTH_TOKEN="wrong")
-    assert submitted.returncode == 1 and "AuthenticationError" in submitted.stdout + submitted.stderr
+    assert submitted.returncode == 1 and "AuthenticationError" in submitted.stdout
     result = cli(*words(url), env=cluster.environment | {"RAY_AUTH_TOKEN": "wrong"})
     assert result.returncode == 2
     assert "cannot be joined" in result.stderr.splitlines()[-1]

@@ -35,7 +35,7 @@ def test_a_stranger_with_no_home_and_a_long_tmpdir_runs_ray(model, data, tmp_pat
             with suppress(psutil.Error):
                 family = psutil.Process(job.pid).children(recursive=True)
                 found = (process.as_dict(["name", "nice"]) for process in family if process.is_running())
-                niceness.update(each["nice"] for each in found if each["name"].startswith("ray::Agent"))
+                niceness.update(each["nice"] for each in found if each["name"].startswith("ray::Worker"))
             return job.poll() is not None
 
         wait_for(ended, seconds=200)
