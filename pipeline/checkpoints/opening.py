@@ -31,6 +31,7 @@ from shards.recipes import Recipe, Replayer
 BUILDERS = ("mobius", "onnxruntime_genai", "torch", "transformers")
 EXPORTED_FROM = (".safetensors", ".json", ".jinja", ".model", ".tiktoken", ".txt")
 TOKEN_TABLES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")  # how their names end
+LIMITS = dict.fromkeys(("num_hidden_layers", "n_layer", "depth"), 1024) | {"max_position_embeddings": 2**24}
 FLOAT, COMPARED_BYTES = np.dtype(np.float32), 2**24
 
 
@@ -51,9 +52,6 @@ def open_checkpoint(
     label, target = folder.label(), TARGETS[job.target]
     with isolated(_load_builders, f"the graph builder for {label}") as ask:
         checkpoint = _read(folder, weights_needed)
-        if store and job.target == "cpu" and (export := _earlier_export(checkpoint, store)):
-            source = open_source(export, [GRAPH_FILE])
-            return replace(source, companions=checkpoint.companions | source.companions)
         if not all(map(find_spec, BUILDERS)):
             raise InputError(
                 f"{label} is a safetensors checkpoint, and building its graph needs shardquant's `export` extra, on "
@@ -72,6 +70,10 @@ def open_checkpoint(
             (built,) = ask(_fulfil, order)
         except InputError as error:
             raise InputError(f"{label} cannot be read. {error}") from None
+    # This comes after the build, since an export may have been made from a checkpoint that lacked tensors.
+    if store and job.target == "cpu" and (export := _earlier_export(checkpoint, store)):
+        source = open_source(export, [GRAPH_FILE])
+        return replace(source, companions=checkpoint.companions | source.companions)
     for note in built.notes:
         progress.say(note)
     return _as_source(checkpoint, built, widens=target.needs_fp16 and job.method not in ACTIVATION_METHODS)
@@ -82,6 +84,7 @@ def _read(folder: Folder, weights_needed: bool) -> Checkpoint:
     companions = dict(read_companions(folder, "config.json"))
     saved_config = Source(folder, {}, {}, companions).config("config.json")
     config, quantization = scaled_weights.without_quantization(saved_config, label)
+    _check_sizes(config, label)
     tensors, sizes = read_tensors(folder, weights_needed)
     tensors = scaled_weights.as_floats(tensors, quantization, label)
     if weights_needed and config.get("tie_word_embeddings") is not False and _has_own_head(folder, tensors):
@@ -89,6 +92,14 @@ def _read(folder: Folder, weights_needed: bool) -> Checkpoint:
     if config != saved_config:
         companions["config.json"] = json.dumps(config, indent=2).encode()
     return Checkpoint(folder, companions, config, tensors, sizes)
+
+
+def _check_sizes(config: dict[str, Any], label: str) -> None:
+    """The builders would spend time and memory on these before they met a tensor."""
+    for part in (config, *(each for each in config.values() if isinstance(each, dict))):
+        for name, limit in LIMITS.items():
+            if isinstance(size := part.get(name), int | float) and size > limit:
+                raise InputError(f"The config.json of {label} has a {name} of {size:,}. The limit is {limit:,}.")
 
 
 def _as_source(checkpoint: Checkpoint, built: Built, widens: bool) -> Source:

@@ -54,7 +54,7 @@ def first_wave(plan: Plan, fastest: Worker) -> list[SimulatedTask]:
     for part in plan.parts:
         share = 1 - fastest.seconds(costs.solve_cost(part.shard, load)) / max(fastest.seconds(part.cost), 1e-9)
         task = SimulatedWaveTask(part.cost, batches, share) if part.tokens_run else SimulatedTask(part.cost)
-        if part.shard.sites:
+        if part.shard.sites and not part.shard.experts:
             calibration, solve = costs.handover_costs(part.shard, part.tokens_run, load)
             share *= fastest.seconds(part.cost) / fastest.seconds(calibration)
             task = replace(task, handover=(SimulatedWaveTask(calibration, batches, share), SimulatedTask(solve)))

@@ -81,6 +81,8 @@ def test_a_tensor_under_an_unknown_name_exits_2_and_both_names_are_given(checkpo
     [
         ({"num_hidden_layers": 1}, r"no place for 'model.layers.1"),
         ({"num_hidden_layers": 3}, r"lacks 'model.layers.2"),
+        ({"num_hidden_layers": 10**9}, "The limit is 1,024"),
+        ({"max_position_embeddings": 10**12}, "The limit is 16,777,216"),
         ({"model_type": "never_heard_of"}, "never_heard_of.*Export it to ONNX"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "only decoders.*Export it to ONNX"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "already quantized, with gptq"),
