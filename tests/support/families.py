@@ -74,7 +74,7 @@ FAMILIES = {
 }  # fmt: skip
 BY_MOBIUS = ("Qwen3-MoE", "Mixtral", "DeepSeek-V3", "Granite-MoE", "GPT-2", "OLMo 2")
 # Those that `benchmarks.checkpoints` has been run on.
-REAL = {"Llama": "SmolLM2-135M and 1.7B", "Granite-MoE": "granite-3.1-1b-a400m-instruct"}
+REAL = {"Llama": "SmolLM2-135M-Instruct", "Granite-MoE": "granite-3.1-1b-a400m-instruct"}
 
 
 def tiny(family, folder, dtype="bfloat16", **changes):
