@@ -73,8 +73,8 @@ FAMILIES = {
     "OLMo 2": ("olmo2", {}),
 }  # fmt: skip
 BY_MOBIUS = ("Qwen3-MoE", "Mixtral", "DeepSeek-V3", "Granite-MoE", "GPT-2", "OLMo 2")
-# Those that `benchmarks.checkpoints` has been run on.
-REAL = {"Llama": "SmolLM2-135M-Instruct", "Granite-MoE": "granite-3.1-1b-a400m-instruct"}
+# The real checkpoints that have been quantized.
+REAL = {"Llama": "SmolLM2-135M-Instruct", "Granite-MoE": "granite-3.1-1b-a400m-instruct", "GPT-2": "gpt2"}
 
 
 def tiny(family, folder, dtype="bfloat16", **changes):
